@@ -1,0 +1,3 @@
+from nnconvert._cli.app import main
+
+main()

@@ -1,0 +1,53 @@
+"""What can go wrong for a user. Any other exception is a bug, and keeps its traceback."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+class NnconvertError(Exception):
+    """The base of every error that nnconvert raises. `file` is the file at fault, where there is one."""
+
+    file: Path | None = None
+
+    def __str__(self) -> str:
+        problem = super().__str__()
+        return f"{self.file}: {problem}" if self.file else problem
+
+
+class UnreadableError(NnconvertError):
+    """A file is missing, damaged, past a limit, or not a model."""
+
+
+class UnsupportedError(NnconvertError):
+    """The file is sound, but what was asked cannot be done with it beyond doubt."""
+
+
+class UsageError(NnconvertError):
+    """An argument is wrong, or does not fit the model."""
+
+
+class OutputError(NnconvertError):
+    """An output could not be written. Whatever was there before is untouched."""
+
+
+class MismatchError(NnconvertError):
+    """A verification failed: the converted model does not compute what the original does."""
+
+
+@contextmanager
+def blaming(file: Path) -> Iterator[None]:
+    """Names `file` in errors that do not name one yet, so that parsers need not carry the path."""
+    try:
+        yield
+    except NnconvertError as error:
+        error.file = error.file or file
+        raise
+
+
+def truncated(what: str) -> UnreadableError:
+    return UnreadableError(f"the file is cut off: it ends inside {what}. Download or copy it again.")
+
+
+def damaged(problem: str) -> UnreadableError:
+    return UnreadableError(f"the file is damaged: {problem}. Download or copy it again.")

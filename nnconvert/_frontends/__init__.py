@@ -1,0 +1,1 @@
+"""Each framework's classes and containers, as calls into the layers."""

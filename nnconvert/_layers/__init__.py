@@ -1,0 +1,1 @@
+"""One function a layer kind: it checks shapes, emits ONNX nodes and counts the work."""

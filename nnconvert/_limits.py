@@ -1,0 +1,36 @@
+"""Every limit on what a file may ask of us. Each is set well above what real models need."""
+
+from typing import NamedTuple
+
+from nnconvert._errors import UnreadableError
+
+
+class Limit(NamedTuple):
+    most: int
+    what: str
+
+    def check(self, found: int) -> None:
+        if found > self.most:
+            raise UnreadableError(
+                f"too many {self.what}: more than the limit of {self.most:,}. "
+                "No real model needs that, so the file is probably damaged or hostile."
+            )
+
+
+# A 400-layer nngraph nests 2,000 deep. Parsers keep their own stack, so Python's is no bound.
+NESTING = Limit(20_000, "levels of nesting")
+# Module trees and keys are walked by recursion, and real ones stay below 30 levels.
+TREE_DEPTH = Limit(100, "levels of nested modules or containers")
+RECORDS = Limit(5_000_000, "stored objects")
+TENSORS = Limit(1_000_000, "tensors")
+# A few shared references can spell 2**60 paths.
+PATHS = Limit(2_000_000, "paths through shared references")
+NAME_CHARACTERS = Limit(200_000_000, "characters in all names together")
+KEY_PARTS = Limit(64, "parts in one dictionary key")
+RANK = Limit(32, "axes in one tensor")
+HEADER_BYTES = Limit(100_000_000, "bytes in a header or index")
+# Zero strides and sparse layouts let a few bytes declare a huge tensor.
+EXPANDED_BYTES = Limit(16 << 30, "bytes declared by a tensor beyond those that it stores")
+# Structure is inflated into memory; tensor data is streamed and needs no such limit.
+INFLATED_BYTES = Limit(512 << 20, "bytes of inflated structure")
+WRAPPERS = Limit(3, "archives inside one another")

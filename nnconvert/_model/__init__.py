@@ -1,0 +1,1 @@
+"""The data model that every format is read into. It knows no format and no command."""

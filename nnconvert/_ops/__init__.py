@@ -1,0 +1,1 @@
+"""One function a command. Each returns a dataclass and never prints."""
