@@ -1,0 +1,60 @@
+"""What a reader finds in a file, and the weights that were chosen from it."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from nnconvert._model.module import Module, join, tree_from_names
+from nnconvert._model.tensor import Tensor
+
+
+@dataclass(eq=False, repr=False)
+class Contents:
+    """All that a file holds. `root` nests dicts, lists, tuples, plain values, Records, Modules and Tensors."""
+
+    format: str
+    root: Any
+    files: list[Path]  # every file that it is read from, the main one first
+    writer: str | None = None  # the program and release, as far as the file tells
+    metadata: dict[str, Any] = field(default_factory=dict)  # header facts outside `root`, as JSON values
+    references: list[str] = field(default_factory=list)  # the classes and functions that it names
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(eq=False, repr=False)
+class Checkpoint:
+    """An opened model file. No weights have been read yet, and there is nothing to close."""
+
+    path: Path
+    contents: Contents
+    key: str | None  # where in the file the weights sit; None for the top
+    tensors: dict[str, Tensor]
+    stored_module: Module | None  # None for a bare state dict
+    part: str | None = None  # the sub-module that it was narrowed to; names are relative to it
+    others: dict[str, int] = field(default_factory=dict)  # keys that were left, with their tensor counts
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({str(self.path)!r}, {self.format}, {len(self.tensors)} tensors)"
+
+    @property
+    def format(self) -> str:
+        return self.contents.format
+
+    @cached_property
+    def module(self) -> Module:
+        """The stored module tree, or the one that the tensors' names imply."""
+        return self.stored_module or tree_from_names(self.tensors)
+
+    @cached_property
+    def buffer_names(self) -> frozenset[str]:
+        """The tensors that are not trained. Of a bare state dict only the running statistics are known."""
+        return frozenset(join(path, leaf) for path, module in self.module.named_modules() for leaf in module.buffers)
+
+    def named_modules(self) -> list[tuple[str, Module]]:
+        """Every module with its dotted name, the top one first, under ''."""
+        return list(self.module.named_modules())
+
+    def parameter_dict(self) -> dict[str, Tensor]:
+        """Parameters and buffers by name, as in a state dict."""
+        return dict(self.tensors)

@@ -1,0 +1,61 @@
+"""A model's dataflow, flattened to ONNX operators at one input size."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from nnconvert._model.dtype import DType
+from nnconvert._model.module import Module
+from nnconvert._model.tensor import Shape, Tensor
+
+
+class Port(NamedTuple):
+    """A named value. `axes` is what may be declared: a fixed size, an input's symbol, or None for one that varies."""
+
+    name: str
+    dtype: DType
+    shape: Shape  # at the input size that the graph was built for
+    axes: tuple[int | str | None, ...]
+    index_range: tuple[int, int] | None = None  # for an input of indices, the lowest and the highest valid one
+
+
+class Node(NamedTuple):
+    op: str
+    inputs: tuple[str, ...]  # '' skips an optional one
+    outputs: tuple[str, ...]
+    attributes: dict[str, Any]  # ints, floats, strings, lists of those, and Tensors
+    layer: str  # the module that it came from
+
+
+class Window(NamedTuple):
+    """How a layer slides over its input, for each spatial axis."""
+
+    kernel: Shape
+    stride: Shape
+    dilation: Shape
+    pads: tuple[tuple[int, int], ...]
+    transposed: bool = False
+
+
+@dataclass
+class Layer:
+    """One run of a leaf module. A shared module has a Layer for each of its places."""
+
+    name: str
+    module: Module
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]  # tables flattened, depth first
+    multiply_adds: int = 0
+    window: Window | None = None
+
+
+@dataclass
+class Graph:
+    """Inputs are named input0.., outputs output0..; nodes and layers are in the order in which they run."""
+
+    opset: int
+    inputs: list[Port]
+    outputs: list[Port]
+    nodes: list[Node]
+    constants: dict[str, Tensor]  # lazy, and already in the dtype that the nodes compute in
+    layers: list[Layer]
+    notes: list[str] = field(default_factory=list)  # sizes that the file fixes, shapes that were guessed

@@ -1,0 +1,84 @@
+"""A model's structure, as it was stored: what each class means is left to the frontends."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from nnconvert import _limits
+from nnconvert._model.tensor import Tensor
+
+Framework = Literal["pytorch", "torchscript", "torch7", "bigdl", "onnx"]
+RUNNING_STATISTICS = frozenset({"running_mean", "running_var", "num_batches_tracked"})
+
+
+class Step(NamedTuple):
+    """One node of a graph container. Several inputs arrive as a table, one arrives bare."""
+
+    child: str | None  # the child to run; None passes the value on
+    inputs: tuple[int, ...]  # earlier steps; -1 is the container's own input
+    pick: int | None = None  # an item of the incoming table, from 0, taken before the child runs
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Module:
+    """A layer or a container. One instance may stand at several places in a tree, but never inside itself."""
+
+    class_name: str  # in full; empty for a module known only from its tensors' dotted names
+    framework: Framework | None = None
+    parameters: dict[str, Tensor] = field(default_factory=dict)
+    buffers: dict[str, Tensor] = field(default_factory=dict)
+    children: dict[str, "Module"] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)  # its settings, as JSON values, for people to read
+    attributes: dict[str, Any] = field(default_factory=dict)  # all else that was stored, records and hooks included
+    steps: tuple[Step, ...] | None = None  # a graph container's dataflow, in order; the last step is its output
+    source: str | None = None  # the text of its class, where the file holds it
+
+    def __repr__(self) -> str:
+        return f"Module({self.class_name or '?'}, {len(self.children)} children)"
+
+    @property
+    def type(self) -> str:
+        """The class name without its package."""
+        return self.class_name.rpartition(".")[2]
+
+    def named_modules(self) -> Iterator[tuple[str, "Module"]]:
+        """This module, under the name '', and all below it. A shared instance appears at each of its places."""
+        pending = [("", self, 0)]
+        count = characters = 0
+        while pending:
+            name, module, depth = pending.pop()
+            count, characters = count + 1, characters + len(name)
+            _limits.PATHS.check(count)
+            _limits.NAME_CHARACTERS.check(characters)
+            _limits.TREE_DEPTH.check(depth)
+            yield name, module
+            pending += [(join(name, step), child, depth + 1) for step, child in reversed(module.children.items())]
+
+    def own_tensors(self) -> dict[str, Tensor]:
+        return self.parameters | self.buffers
+
+
+def join(path: str, step: str) -> str:
+    return f"{path}.{step}" if path and step else path or step
+
+
+def tree_from_names(tensors: dict[str, Tensor]) -> Module:
+    """The modules that a bare state dict's dotted names imply."""
+    modules = {"": Module("")}
+
+    def module_at(path: str) -> Module:
+        if path not in modules:
+            parent, _, step = path.rpartition(".")
+            modules[path] = module_at(parent).children[step if parent else path] = Module("")
+        return modules[path]
+
+    for name, tensor in tensors.items():
+        _limits.TREE_DEPTH.check(name.count("."))
+        path, _, leaf = name.rpartition(".")
+        module = module_at(path)
+        (module.buffers if is_running_statistic(leaf) else module.parameters)[leaf if path else name] = tensor
+    return modules[""]
+
+
+def is_running_statistic(name: str) -> bool:
+    return name.rpartition(".")[2] in RUNNING_STATISTICS

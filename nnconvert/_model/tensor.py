@@ -1,0 +1,153 @@
+"""A tensor is a place in a file. Only `chunks`, `read` and `sha256` touch the disk."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from nnconvert import _limits
+from nnconvert._errors import UnsupportedError, damaged
+from nnconvert._model.dtype import DType
+from nnconvert._model.storage import Bytes, ComputedStorage, Storage
+from nnconvert._wording import shape_text
+
+Shape = tuple[int, ...]
+
+
+class Quantization(NamedTuple):
+    """value = (stored - zero_point) * scale, for the whole tensor or for each index of `axis`."""
+
+    scale: "float | Tensor"
+    zero_point: "float | Tensor"
+    axis: int | None = None
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Tensor:
+    """`offset` and `strides` count elements; no strides means C order. No storage means no values (a meta tensor)."""
+
+    dtype: DType
+    shape: Shape
+    storage: Storage | None
+    offset: int = 0
+    strides: Shape | None = None
+    device: str | None = None  # as saved; None where the format has no devices
+    requires_grad: bool | None = None  # known only for a tensor saved as a parameter
+    big_endian: bool = False
+    layout: str = "strided"  # as saved; the storage of a sparse tensor yields its dense form
+    quantization: Quantization | None = None
+
+    def __post_init__(self) -> None:
+        """Checks the view once, so that no read has to."""
+        _limits.RANK.check(len(self.shape))
+        strides = self.shape if self.strides is None else self.strides
+        if len(strides) != len(self.shape) or not _are_sizes((self.offset, *self.shape, *strides)):
+            raise damaged("a tensor has an impossible shape, stride or offset")
+        if self.strides is not None and _is_c_order(self.shape, self.strides):
+            self.strides = None
+        if self.storage is None or 0 in self.shape:
+            return
+        if self._bytes_of(self.offset + self.span) > self.storage.nbytes:
+            raise damaged(f"a {shape_text(self.shape)} tensor reaches past the end of its storage")
+        if self.strides is not None:
+            _limits.EXPANDED_BYTES.check(self.nbytes - self.storage.nbytes)
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.dtype}, {shape_text(self.shape)})"
+
+    @classmethod
+    def computed(cls, dtype: DType, shape: Shape, produce: Callable[[], Iterable[Bytes]]) -> "Tensor":
+        """A tensor whose C-order, little-endian bytes are made when they are read."""
+        return cls(dtype, shape, ComputedStorage(math.prod(shape) // dtype.block * dtype.itemsize, produce))
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self._bytes_of(self.numel)
+
+    @property
+    def element_strides(self) -> Shape:
+        return self.strides or c_strides(self.shape)
+
+    @property
+    def span(self) -> int:
+        """How many elements of the storage lie between the first and the last of this view."""
+        if self.strides is None:
+            return self.numel
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def place(self) -> Hashable:
+        """Equal for tensors that are one view of the same bytes, so tied."""
+        if self.storage is None or 0 in self.shape:
+            return id(self)
+        return id(self.storage), self.offset, self.shape, self.strides, self.dtype.name
+
+    def _bytes_of(self, elements: int) -> int:
+        return -(-elements // self.dtype.block) * self.dtype.itemsize
+
+    def permute(self, axes: Sequence[int]) -> "Tensor":
+        strides = self.element_strides
+        return replace(self, shape=tuple(self.shape[a] for a in axes), strides=tuple(strides[a] for a in axes))
+
+    def reshape(self, shape: Sequence[int]) -> "Tensor":
+        if math.prod(shape) != self.numel:
+            raise damaged(f"a {shape_text(self.shape)} tensor is stored where its layer needs {shape_text(shape)}")
+        if self.strides is None:
+            return replace(self, shape=tuple(shape))
+        return Tensor.computed(self.dtype, tuple(shape), self.chunks)
+
+    def chunks(self) -> Iterator[Bytes]:
+        """The values in C order, little-endian, in small pieces that hold whole elements."""
+        if self.storage is None:
+            raise UnsupportedError(f"a {shape_text(self.shape)} tensor was saved on the meta device and has no values")
+        if 0 in self.shape:
+            return iter(())
+        if self.strides is None and not self.big_endian:
+            return self.storage.chunks(self._bytes_of(self.offset), self.nbytes)
+        from nnconvert._model.gather import gather
+
+        return gather(self)
+
+    def read(self) -> bytearray:
+        data = bytearray()
+        for chunk in self.chunks():
+            data += chunk
+        return data
+
+    def sha256(self) -> str:
+        import hashlib
+
+        digest = hashlib.sha256()
+        for chunk in self.chunks():
+            digest.update(chunk)
+        return digest.hexdigest()
+
+
+def c_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def find_ties(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """For each name whose tensor an earlier name holds too, that first name."""
+    first: dict[Hashable, str] = {}
+    return {name: owner for name, tensor in tensors.items() if (owner := first.setdefault(tensor.place, name)) != name}
+
+
+def _are_sizes(numbers: tuple[object, ...]) -> bool:
+    for number in numbers:  # noqa: SIM110 - runs for every tensor, and a generator takes twice as long
+        if type(number) is not int or not 0 <= number < 1 << 63:
+            return False
+    return True
+
+
+def _is_c_order(shape: Shape, strides: Shape) -> bool:
+    step = 1
+    for size, stride in zip(shape[::-1], strides[::-1], strict=True):
+        if size != 1 and stride != step:
+            return 0 in shape
+        step *= size
+    return True
