@@ -1,0 +1,71 @@
+"""The program's entry point, and the one place where an error becomes a message and an exit code."""
+
+import signal
+import sys
+from collections.abc import Iterable
+from importlib import import_module
+from io import TextIOWrapper
+from typing import Annotated
+
+import typer
+
+from nnconvert import __version__
+from nnconvert._cli.terminal import print_error
+from nnconvert._errors import MismatchError, NnconvertError
+
+# Each is a module here, with a function named `command`.
+COMMANDS = ("inspect", "export", "shapes", "copy", "diff", "scaling", "run", "profile", "build")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"nnconvert {__version__}")
+        raise typer.Exit
+
+
+def _program(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Inspect and convert neural-network model files without running their code.
+
+    Example: nnconvert inspect model.pth
+    """
+
+
+def make_app(commands: Iterable[str] = COMMANDS) -> typer.Typer:
+    app = typer.Typer(
+        name="nnconvert",
+        callback=_program,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name in commands:
+        app.command(name)(import_module(f"nnconvert._cli.{name}").command)
+    return app
+
+
+def run(arguments: list[str]) -> int:
+    """Runs one command line and returns its exit code."""
+    # Building only the command that was typed saves a tenth of the start-up.
+    app = make_app([name for name in COMMANDS if [name] == arguments[:1]] or COMMANDS)
+    try:
+        app(arguments, prog_name="nnconvert")
+    except SystemExit as done:
+        return int(done.code or 0)
+    except NnconvertError as error:
+        print_error(str(error))
+        return 1 if isinstance(error, MismatchError) else 2
+    except MemoryError:
+        print_error("there is not enough memory for this. Free some, or take a part with --module or --match.")
+        return 2
+    return 0
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that half-written outputs are removed
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,91 @@
+"""Arguments and options that several commands share."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from nnconvert._cli.terminal import print_notes
+from nnconvert._errors import UsageError
+from nnconvert._wording import listing
+
+if TYPE_CHECKING:
+    from nnconvert._model.checkpoint import Checkpoint
+
+_WHICH = "Which weights"
+_CODE = "Models that need code"
+
+File = Annotated[Path, typer.Argument(metavar="FILE", help="A model file, folder or shard index.", show_default=False)]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+Force = Annotated[bool, typer.Option("--force", "-f", help="Replace an existing output.")]
+Key = Annotated[
+    str | None,
+    typer.Option("--key", metavar="A.B", help="Take the weights under this key.", rich_help_panel=_WHICH),
+]
+All = Annotated[bool, typer.Option("--all", help="Take every tensor, under its full path.", rich_help_panel=_WHICH)]
+SubModule = Annotated[
+    str | None, typer.Option("--module", metavar="NAME", help="Take only this sub-module.", rich_help_panel=_WHICH)
+]
+Match = Annotated[
+    str | None, typer.Option("--match", metavar="GLOB", help="Take only tensors that fit.", rich_help_panel=_WHICH)
+]
+Weights = Annotated[
+    Path | None,
+    typer.Option("--weights", metavar="FILE", help="A BigDL model's separate weight file.", rich_help_panel=_WHICH),
+]
+InputShapes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input-shape", metavar="1,3,224,224", help="An input's whole shape, batch included; once per input."
+    ),
+]
+Device = Annotated[
+    Literal["auto", "cpu", "cuda"], typer.Option("--device", case_sensitive=False, help="Where to run the model.")
+]
+ModelSpec = Annotated[
+    str | None,
+    typer.Option(
+        "--model",
+        metavar="SPEC",
+        help="Your class or factory: pkg.mod:Name, file.py:Name, or a JSON file as for build.",
+        rich_help_panel=_CODE,
+    ),
+]
+ModelArgs = Annotated[
+    str | None, typer.Option("--args", metavar="JSON", help="Arguments for --model.", rich_help_panel=_CODE)
+]
+TrustCode = Annotated[
+    bool, typer.Option("--trust-code", help="Run the code that the file holds or names.", rich_help_panel=_CODE)
+]
+
+
+def parse_sizes(text: str, option: str) -> tuple[int, ...]:
+    """Whole numbers as people type them: 3,3 or 3x3 or (3, 3)."""
+    parts = re.split(r"\s*[,xX\u00d7;]\s*|\s+", text.strip(" ()[]").removesuffix(","))
+    if not all(re.fullmatch(r"-?[0-9]{1,18}", part) for part in parts):
+        raise UsageError(f"{option} takes whole numbers, such as 3,3 or 3x3, not {text!r}.")
+    return tuple(map(int, parts))
+
+
+def parse_input_shapes(texts: list[str] | None) -> list[tuple[int, ...]] | None:
+    return [parse_sizes(text, "--input-shape") for text in texts] if texts else None
+
+
+def open_and_report(
+    file: Path,
+    key: str | None = None,
+    all_tensors: bool = False,
+    module: str | None = None,
+    match: str | None = None,
+    weights: Path | None = None,
+) -> "Checkpoint":
+    """Opens FILE and says which weights were taken, and what was left."""
+    from nnconvert._ops.open import open_checkpoint
+
+    checkpoint = open_checkpoint(file, key=key, all_tensors=all_tensors, module=module, match=match, weights=weights)
+    taken = f"took the weights under {checkpoint.key!r}" if checkpoint.key else "took the top-level weights"
+    left = f"; left {listing(list(checkpoint.others))} (see --key and --all)" if checkpoint.others else ""
+    print_notes([f"{file.name}: {taken}{left}"] if checkpoint.key or left else [])
+    print_notes(checkpoint.contents.notes)
+    return checkpoint

@@ -1,0 +1,143 @@
+"""All printing. Text is escaped here, so names from a file are safe in any line. rich is loaded only for a terminal."""
+
+import os
+import shutil
+import sys
+import time
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple, TextIO
+
+from nnconvert._wording import printable
+
+_PROGRESS_DELAY_SECONDS = 0.5
+_BAR_EIGHTHS = " ▏▎▍▌▋▊▉"
+
+
+class Styled(NamedTuple):
+    text: str
+    style: str  # in rich's words: "bold", "dim", "cyan"
+
+
+Cell = str | Styled
+Line = Cell | list[Cell]
+
+
+def print_lines(lines: Iterable[Line]) -> None:
+    """Prints a result."""
+    _write(sys.stdout, lines)
+
+
+def print_notes(notes: Iterable[str]) -> None:
+    _write(sys.stderr, ([Styled("note: ", "yellow"), note] for note in notes))
+
+
+def print_error(message: str) -> None:
+    first, *rest = message.split("\n")
+    _write(sys.stderr, [[Styled("error: ", "bold red"), first], *(f"  {line}" for line in rest)])
+
+
+def print_text(text: str) -> None:
+    """Prints text that is already safe and laid out."""
+    with _reader_may_leave(sys.stdout):
+        sys.stdout.write(text)
+        sys.stdout.flush()
+
+
+def screen_width() -> int:
+    """The terminal's width. A pipe has room for anything."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+
+
+def table(rows: Sequence[Sequence[Cell]], align: str) -> list[Line]:
+    """Pads columns, each as its '<' or '>' in `align` says. A rich Table takes a second for 1,000 rows."""
+    sizes = [[cell_width(cell) for cell in row] for row in rows]
+    widths = [max(column) for column in zip(*sizes, strict=True)]
+    lines: list[Line] = []
+    for row, row_sizes in zip(rows, sizes, strict=True):
+        line: list[Cell] = []
+        gap = 0
+        for cell, size, width, side in zip(row, row_sizes, widths, align, strict=False):
+            before = width - size if side == ">" else 0
+            if size:
+                line += " " * (gap + before), cell
+                gap = width - size - before + 2
+            elif width:
+                gap += width + 2
+        lines.append(line)
+    return lines
+
+
+def heading(*titles: str) -> list[Cell]:
+    return [Styled(title, "dim") for title in titles]
+
+
+def bar(share: float, width: int = 20) -> str:
+    """A bar for a share between 0 and 1. Any share above 0 is visible."""
+    eighths = max(round(min(share, 1) * width * 8), 1) if share > 0 else 0
+    return ("█" * (eighths // 8) + _BAR_EIGHTHS[eighths % 8]).rstrip()
+
+
+def cell_width(cell: Cell) -> int:
+    text = printable(cell if isinstance(cell, str) else cell.text)
+    if text.isascii():
+        return len(text)
+    return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+
+
+@contextmanager
+def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
+    """A callback for an operation. Its bar appears on a terminal once the work has lasted a moment."""
+    show_from = time.monotonic() + _PROGRESS_DELAY_SECONDS if sys.stderr.isatty() else float("inf")
+    shown = None
+
+    def update(done: int, total: int) -> None:
+        nonlocal shown
+        if shown is None and time.monotonic() > show_from:
+            from rich.console import Console
+            from rich.progress import Progress
+
+            display = cleanup.enter_context(Progress(console=Console(stderr=True), transient=True))
+            shown = display, display.add_task(title)
+        if shown:
+            shown[0].update(shown[1], completed=done, total=total)
+
+    with ExitStack() as cleanup:
+        yield update
+
+
+def _write(stream: TextIO, lines: Iterable[Line]) -> None:
+    rows = [line if isinstance(line, list) else [line] for line in lines]
+    if not rows:
+        return
+    with _reader_may_leave(stream):
+        if stream.isatty() and not os.environ.get("NO_COLOR"):
+            _write_in_colour(stream, rows)
+        else:
+            plain = ("".join([cell if isinstance(cell, str) else cell.text for cell in row]) for row in rows)
+            stream.write("".join([f"{printable(text)}\n" for text in plain]))
+        stream.flush()
+
+
+def _write_in_colour(stream: TextIO, rows: list[list[Cell]]) -> None:
+    from rich.console import Console
+    from rich.segment import Segment, Segments
+    from rich.style import Style
+
+    segments = []
+    for row in rows:
+        for cell in row:
+            text, style = (cell, "") if isinstance(cell, str) else cell
+            segments.append(Segment(printable(text), Style.parse(style) if style else None))
+        segments.append(Segment.line())
+    Console(file=stream).print(Segments(segments), crop=False)
+
+
+@contextmanager
+def _reader_may_leave(stream: TextIO) -> Iterator[None]:
+    """After `| head` has had enough, the command still ends with its own exit code."""
+    try:
+        yield
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -1,0 +1,61 @@
+"""Recognises a file by its content and hands it to its reader."""
+
+import gc
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+
+from nnconvert._errors import UnreadableError, UsageError, blaming, damaged
+from nnconvert._model.checkpoint import Contents
+from nnconvert._model.source import Source
+
+# Each has `read(source) -> Contents | None`, where None means "not mine". They are imported as they are tried.
+# The order matters: a safetensors file can start like a pickle, and the last three have no magic number, so
+# `foreign` must first have turned away the files that are no models.
+READERS = ("safetensors", "pytorch", "npz", "gguf", "wrappers", "shards", "foreign", "torch7", "bigdl", "onnx")
+# What a parser raises when a value has another type or length than its writer ever gives it.
+_MALFORMED = (AttributeError, LookupError, TypeError, ValueError, ArithmeticError, RecursionError, struct.error)
+
+
+def read_contents(path: Path, weight_file: Path | None = None) -> Contents:
+    """Reads the structure of a file or folder, and none of its weights. `weight_file` is BigDL's."""
+    with blaming(path), _parsing():
+        if path.is_dir():
+            from nnconvert._formats.folders import read_folder
+
+            return read_folder(path)
+        if path.exists() and not path.is_file():
+            raise UnreadableError("this is a pipe or a device. Save the model to a file first.")
+        if weight_file is None:
+            return read_source(Source(path))
+        from nnconvert._formats import bigdl
+
+        if contents := bigdl.read(Source(path), weight_file):
+            return contents
+        raise UsageError("--weights names a BigDL model's weight file, and this is no BigDL model. Leave it out.")
+
+
+def read_source(source: Source) -> Contents:
+    for name in READERS:
+        contents: Contents | None = import_module(f"nnconvert._formats.{name}").read(source)
+        if contents is not None:
+            return contents
+    raise UnreadableError(
+        f"this is no model format that nnconvert knows (it starts {source.head[:16].hex(' ')}). "
+        "It reads PyTorch, safetensors, ONNX, npz, GGUF, Torch7 and BigDL."
+    )
+
+
+@contextmanager
+def _parsing() -> Iterator[None]:
+    was_collecting = gc.isenabled()
+    gc.disable()  # parsers make many objects and no garbage
+    try:
+        yield
+    except _MALFORMED as error:
+        raise damaged(f"its structure is malformed ({type(error).__name__}: {str(error)[:100]})") from error
+    finally:
+        if was_collecting:
+            gc.enable()

@@ -1,0 +1,37 @@
+"""Opening a file and choosing its weights: the first step of every command."""
+
+import os
+from pathlib import Path
+
+from nnconvert._errors import blaming
+from nnconvert._formats.detect import read_contents
+from nnconvert._model.checkpoint import Checkpoint
+from nnconvert._model.selection import narrow, select
+
+PathLike = str | os.PathLike[str]
+Model = PathLike | Checkpoint
+
+
+def open_checkpoint(
+    path: PathLike,
+    *,
+    key: str | None = None,
+    all_tensors: bool = False,
+    module: str | None = None,
+    match: str | None = None,
+    weights: PathLike | None = None,
+) -> Checkpoint:
+    """Reads the structure of a model file or folder. It reads no weights and runs none of the file's code.
+
+    By default it takes the model's weights out of a training checkpoint; `key` picks others, and `all_tensors` takes
+    every tensor under its full path. `module` narrows to a sub-module and `match` to the tensors that fit a glob.
+    `weights` is a BigDL model's separate weight file.
+    """
+    path = Path(path)
+    contents = read_contents(path, None if weights is None else Path(weights))
+    with blaming(path):
+        return narrow(select(path, contents, key, all_tensors), module, match)
+
+
+def as_checkpoint(model: Model) -> Checkpoint:
+    return model if isinstance(model, Checkpoint) else open_checkpoint(model)
