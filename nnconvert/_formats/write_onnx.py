@@ -1,0 +1,156 @@
+"""Writes ONNX with the weights streamed. The onnx library holds five copies of them, and takes 0.25 s to import."""
+
+import struct
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from ctypes import c_float
+from pathlib import Path
+from typing import Any
+
+from nnconvert import __version__
+from nnconvert._errors import UnsupportedError
+from nnconvert._model.graph import Graph, Node, Port
+from nnconvert._model.storage import Bytes
+from nnconvert._model.tensor import Tensor
+
+Track = Callable[[Iterable[Bytes]], Iterator[Bytes]]
+
+# The oldest IR version that knows each opset, so that the oldest possible runtime takes the file.
+IR_VERSIONS = {17: 8, 18: 8, 19: 9, 20: 9, 21: 10, 22: 10, 23: 11, 24: 12, 25: 13, 26: 13, 27: 13, 28: 14}
+# A protobuf message must stay below 2 GiB. The margin leaves room for `expose`.
+INLINE_LIMIT = (2 << 30) - (16 << 20)
+# External tensors start on a page, so that they can be mapped. Smaller ones stay inline, for shape inference.
+_PAGE_BYTES = 4096
+
+# Field numbers, from onnx.proto.
+_MODEL_IR, _MODEL_PRODUCER, _MODEL_PRODUCER_VERSION, _MODEL_GRAPH, _MODEL_OPSET = 1, 2, 3, 7, 8
+_GRAPH_NODE, _GRAPH_NAME, _GRAPH_INITIALIZER, _GRAPH_INPUT, _GRAPH_OUTPUT = 1, 2, 5, 11, 12
+_NODE_INPUT, _NODE_OUTPUT, _NODE_NAME, _NODE_OP, _NODE_ATTRIBUTE = 1, 2, 3, 4, 5
+_TENSOR_DIMS, _TENSOR_TYPE, _TENSOR_NAME, _TENSOR_DATA, _TENSOR_EXTERNAL, _TENSOR_LOCATION = 1, 2, 8, 9, 13, 14
+_ATTRIBUTE_NAME, _ATTRIBUTE_TYPE = 1, 20
+# For each kind of attribute, alone and as a list: its field number and its type code.
+_ATTRIBUTES = {float: ((2, 1), (7, 6)), int: ((3, 2), (8, 7)), str: ((4, 3), (9, 8)), Tensor: ((5, 4), (10, 9))}
+
+
+def write_onnx(path: Path, graph: Graph, track: Track = iter) -> None:
+    """The same graph gives the same bytes. From `INLINE_LIMIT` on, the weights go to `data_path(path)`."""
+    model = _field(_MODEL_IR, ir_version(graph.opset))
+    model += _field(_MODEL_PRODUCER, "nnconvert") + _field(_MODEL_PRODUCER_VERSION, __version__)
+    model += _field(_MODEL_OPSET, _field(1, "") + _field(2, graph.opset))
+    structure = _fields(_GRAPH_NODE, map(_node, graph.nodes, node_names(graph))) + _field(_GRAPH_NAME, "model")
+    structure += _fields(_GRAPH_INPUT, map(_port, graph.inputs)) + _fields(_GRAPH_OUTPUT, map(_port, graph.outputs))
+    write_with_weights(path, model, structure, graph.constants, track)
+
+
+def write_with_weights(path: Path, model: bytes, graph: bytes, weights: Mapping[str, Tensor], track: Track) -> None:
+    """`model` is a serialised ModelProto without its graph, and `graph` a GraphProto without `weights`."""
+    heads = {name: _tensor_head(name, tensor) for name, tensor in weights.items()}
+    external = {}
+    if len(model) + len(graph) + sum(len(heads[name]) + t.nbytes for name, t in weights.items()) >= INLINE_LIMIT:
+        external = {name: tensor for name, tensor in weights.items() if tensor.nbytes >= _PAGE_BYTES}
+        places = _write_data(data_path(path), external, track)
+        graph += _fields(_GRAPH_INITIALIZER, (heads[name] + place for name, place in places.items()))
+    inline = [(_initializer_start(heads[name], t.nbytes), t) for name, t in weights.items() if name not in external]
+    with path.open("wb") as file:
+        file.write(model + _start(_MODEL_GRAPH, len(graph) + sum(len(start) + t.nbytes for start, t in inline)) + graph)
+        for start, tensor in inline:
+            file.write(start)
+            file.writelines(track(tensor.chunks()))
+
+
+def expose(values: Mapping[str, str]) -> bytes:
+    """Bytes that, appended to an ONNX file, add an output for each name, with the value that it maps to."""
+    copies = [Node("Identity", (value,), (name,), {}, name) for name, value in values.items() if value != name]
+    nodes = _fields(_GRAPH_NODE, (_node(node, f"{node.layer}/exposed") for node in copies))
+    return _field(_MODEL_GRAPH, nodes + _fields(_GRAPH_OUTPUT, (_field(1, name) for name in values)))
+
+
+def data_path(path: Path) -> Path:
+    return path.with_name(f"{path.name}.data")
+
+
+def ir_version(opset: int) -> int:
+    if opset not in IR_VERSIONS:
+        raise UnsupportedError(f"cannot write opset {opset}. Give --opset {min(IR_VERSIONS)} to {max(IR_VERSIONS)}.")
+    return IR_VERSIONS[opset]
+
+
+def node_names(graph: Graph) -> list[str]:
+    """What each node is called in the file: its layer, its operator and its position."""
+    return [f"{node.layer}/{node.op}_{position}" for position, node in enumerate(graph.nodes)]
+
+
+def _write_data(path: Path, tensors: Mapping[str, Tensor], track: Track) -> dict[str, bytes]:
+    """Returns for each tensor the fields that say where it is."""
+    places = {}
+    with path.open("wb") as file:
+        for name, tensor in tensors.items():
+            file.write(bytes(-file.tell() % _PAGE_BYTES))
+            facts = {"location": path.name, "offset": str(file.tell()), "length": str(tensor.nbytes)}
+            entries = (_field(1, key) + _field(2, value) for key, value in facts.items())
+            places[name] = _fields(_TENSOR_EXTERNAL, entries) + _field(_TENSOR_LOCATION, 1)
+            file.writelines(track(tensor.chunks()))
+    return places
+
+
+def _initializer_start(head: bytes, nbytes: int) -> bytes:
+    """All of an initializer that comes before its values."""
+    head += _start(_TENSOR_DATA, nbytes)
+    return _start(_GRAPH_INITIALIZER, len(head) + nbytes) + head
+
+
+def _tensor_head(name: str, tensor: Tensor) -> bytes:
+    if tensor.dtype.onnx is None:
+        raise UnsupportedError(
+            f"{name} is {tensor.dtype}, which ONNX cannot hold. Export it as --safetensors or --pth."
+        )
+    return _fields(_TENSOR_DIMS, tensor.shape) + _field(_TENSOR_TYPE, tensor.dtype.onnx) + _field(_TENSOR_NAME, name)
+
+
+def _node(node: Node, name: str) -> bytes:
+    wiring = _fields(_NODE_INPUT, node.inputs) + _fields(_NODE_OUTPUT, node.outputs)
+    attributes = _fields(_NODE_ATTRIBUTE, (_attribute(key, value) for key, value in sorted(node.attributes.items())))
+    return wiring + _field(_NODE_NAME, name) + _field(_NODE_OP, node.op) + attributes
+
+
+def _attribute(name: str, value: Any) -> bytes:
+    is_list = isinstance(value, list | tuple)
+    items = list(value) if is_list else [value]
+    kind: type = next((kind for kind in (Tensor, str, float) if any(isinstance(item, kind) for item in items)), int)
+    if kind is Tensor:
+        items = [_tensor_head(name, item) + _field(_TENSOR_DATA, bytes(item.read())) for item in items]
+    else:
+        items = list(map(kind, items))
+    number, code = _ATTRIBUTES[kind][is_list]
+    return _field(_ATTRIBUTE_NAME, name) + _fields(number, items) + _field(_ATTRIBUTE_TYPE, code)
+
+
+def _port(port: Port) -> bytes:
+    """A ValueInfoProto: name (1) and type (2), which is a tensor (1) of an element type (1) and a shape (2)."""
+    axes = (b"" if axis is None else _field(2 if isinstance(axis, str) else 1, axis) for axis in port.axes)
+    tensor_type = _field(1, port.dtype.onnx or 0) + _field(2, _fields(1, axes))
+    return _field(1, port.name) + _field(2, _field(1, tensor_type))
+
+
+def _fields(number: int, values: Iterable[int | float | str | bytes]) -> bytes:
+    return b"".join(_field(number, value) for value in values)
+
+
+def _field(number: int, value: int | float | str | bytes) -> bytes:
+    if isinstance(value, int):
+        return _varint(number << 3) + _varint(value % (1 << 64))
+    if isinstance(value, float):
+        return _varint(number << 3 | 5) + struct.pack("<f", c_float(value).value)  # too large becomes infinite
+    data = value.encode("utf-8", "backslashreplace") if isinstance(value, str) else value
+    return _start(number, len(data)) + data
+
+
+def _start(number: int, length: int) -> bytes:
+    return _varint(number << 3 | 2) + _varint(length)
+
+
+def _varint(number: int) -> bytes:
+    data = bytearray()
+    while number > 0x7F:
+        data.append(number & 0x7F | 0x80)
+        number >>= 7
+    return bytes((*data, number))

@@ -1,0 +1,126 @@
+"""A quiet onnxruntime session that says where it really runs."""
+
+import ctypes
+import io
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import onnxruntime
+
+from nnconvert._errors import UnsupportedError, UsageError
+from nnconvert._model.arrays import Array
+from nnconvert._model.dtype import BY_NAME, DType
+
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_FATAL_ONLY = 4
+_ELEMENT_TYPES = {**BY_NAME, "float": BY_NAME["float32"], "double": BY_NAME["float64"]}
+# The status code, source path and C++ signature that onnxruntime puts before and inside its messages.
+_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:"
+    r"|\S+\.(?:cc|h):\d+ (?:[\w:<>&* ]+\(.*?\)(?: const)?(?: \[with .*?\])? )?"
+)
+
+
+class Declared(NamedTuple):
+    """An input or output. An axis is a size, a symbol, or None if unknown; `dtype` is None for all but numbers."""
+
+    name: str
+    dtype: DType | None
+    axes: tuple[int | str | None, ...]
+
+
+class Session:
+    """`device` is 'cpu' or 'cuda', whichever is really used; `provider` is onnxruntime's name for it."""
+
+    def __init__(
+        self, path: Path, device: str = "cpu", *, optimise: bool = True, profile_prefix: Path | None = None
+    ) -> None:
+        """Without `optimise` no nodes are fused. With `profile_prefix`, `end_profiling` gives the trace's path."""
+        onnxruntime.set_default_logger_severity(_FATAL_ONLY)
+        onnxruntime.disable_telemetry_events()
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        if not optimise:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if profile_prefix:
+            options.enable_profiling, options.profile_file_prefix = True, str(profile_prefix)
+        self._session = _start(path, options, check_device(device))
+        self.provider: str = self._session.get_providers()[0]
+        self.device = "cuda" if self.provider == _CUDA else "cpu"
+        if device == "cuda" and self.device != "cuda":
+            raise _no_gpu("onnxruntime could not load its CUDA and cuDNN libraries")
+        self.inputs = [_declared(value) for value in self._session.get_inputs()]
+        self.outputs = [_declared(value) for value in self._session.get_outputs()]
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[str] | None = None) -> list[Array]:
+        """Takes the inputs in their declared order and dtypes; gives the named outputs, or all."""
+        feed = {declared.name: array for declared, array in zip(self.inputs, inputs, strict=True)}
+        with _translated("run"):
+            return list(self._session.run(outputs, feed))
+
+    def end_profiling(self) -> Path:
+        return Path(self._session.end_profiling())
+
+
+def check_device(device: str) -> str:
+    """Refuses, before any long work, a device that cannot be had. 'auto' becomes 'cpu' where there is no GPU."""
+    if device not in ("auto", "cpu", "cuda"):
+        raise UsageError(f"the device is auto, cpu or cuda, not {device!r}.")
+    problem = None if device == "cpu" else gpu_problem()
+    if problem and device == "cuda":
+        raise _no_gpu(problem)
+    return "cpu" if problem else device
+
+
+@cache
+def gpu_problem() -> str | None:
+    """Why CUDA cannot work here, if so. onnxruntime lists its CUDA provider even with no GPU, so ask the driver."""
+    if _CUDA not in onnxruntime.get_available_providers():
+        return "this onnxruntime is built without CUDA (uninstall it, then install onnxruntime-gpu)"
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return "no NVIDIA driver is installed"
+    return "the NVIDIA driver finds no usable GPU" if driver.cuInit(0) else None
+
+
+def _start(path: Path, options: Any, device: str) -> Any:
+    if device == "cpu":
+        with _translated("load"):
+            return onnxruntime.InferenceSession(path, options, [_CPU], enable_fallback=False)
+    try:
+        with _translated("load"):
+            onnxruntime.preload_dlls()  # finds the libraries that torch's wheels ship
+            # TF32 keeps 10 bits of a float32, which no comparison with the CPU survives.
+            return onnxruntime.InferenceSession(path, options, [(_CUDA, {"use_tf32": 0}), _CPU], enable_fallback=False)
+    except UnsupportedError:
+        if device == "cuda":
+            raise
+        return _start(path, options, "cpu")
+
+
+def _declared(value: Any) -> Declared:
+    element = value.type.removeprefix("tensor(").removesuffix(")")
+    return Declared(value.name, _ELEMENT_TYPES.get(element), tuple(value.shape))
+
+
+def _no_gpu(problem: str) -> UsageError:
+    return UsageError(f"--device cuda needs a working GPU, and {problem}. Use --device cpu or auto.")
+
+
+@contextmanager
+def _translated(action: str) -> Iterator[None]:
+    try:
+        with redirect_stdout(io.StringIO()):  # its banners would corrupt --json
+            yield
+    except MemoryError:
+        raise
+    except Exception as error:  # onnxruntime's exceptions have no base of their own
+        reason = " ".join(_NOISE.sub("", str(error)).split())[:400]
+        raise UnsupportedError(f"onnxruntime cannot {action} the model: {reason}") from error
