@@ -1,0 +1,128 @@
+"""The places where an ONNX tensor keeps its values: raw bytes, typed lists, side files, or a sparse pair."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from nnconvert import _limits
+from nnconvert._errors import blaming, damaged
+from nnconvert._formats.neighbours import neighbour
+from nnconvert._formats.wire import Message
+from nnconvert._model.dtype import BY_ONNX, INT64, DType
+from nnconvert._model.source import CHUNK_BYTES, Source
+from nnconvert._model.storage import Bytes, FileStorage, MissingStorage, Storage
+from nnconvert._model.tensor import Shape, Tensor
+from nnconvert._wording import shape_text
+
+# Field numbers from onnx.proto, a message to a line.
+_DIMS, _DATA_TYPE, _INT32_DATA, NAME, _RAW_DATA, _EXTERNAL_DATA, _IS_EXTERNAL = 1, 2, 5, 8, 9, 13, 14
+_SPARSE_VALUES, _SPARSE_INDICES, _SPARSE_DIMS = 1, 2, 3
+_KEY, _VALUE = 1, 2
+
+_FLOAT_FIELDS = {"float32": 4, "complex64": 4, "float64": 10, "complex128": 10}
+_INTEGER_FIELDS = {"int64": 7, "uint32": 11, "uint64": 11}  # all other types are in int32_data
+
+DTYPES = BY_ONNX | {
+    21: DType("uint4", "packed", 1, onnx=21, block=2),
+    22: DType("int4", "packed", 1, onnx=22, block=2),
+    23: DType("float4_e2m1fn", "packed", 1, onnx=23, block=2),
+    25: DType("uint2", "packed", 1, onnx=25, block=4),
+    26: DType("int2", "packed", 1, onnx=26, block=4),
+    27: DType("float6_e2m3fn", "packed", 3, onnx=27, block=4),
+    28: DType("float6_e3m2fn", "packed", 3, onnx=28, block=4),
+}
+
+
+def key_values(message: Message, number: int) -> dict[str, str]:
+    return {entry.text(_KEY): entry.text(_VALUE) for entry in message.messages(number)}
+
+
+class TensorReader:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._sources: dict[str, Source | None] = {}
+        self._ranges: dict[tuple[Path, int, int], Storage] = {}  # tensors at one place of a side file are tied
+
+    @property
+    def side_files(self) -> list[Path]:
+        return list(dict.fromkeys(source.shown_as for source in self._sources.values() if source))
+
+    def dense(self, message: Message) -> Tensor | None:
+        """None for strings, and for types newer than this table."""
+        dtype = DTYPES.get(message.integer(_DATA_TYPE))
+        if dtype is None:
+            return None
+        tensor = Tensor(dtype, tuple(message.integers(_DIMS)), None)
+        tensor.storage = self._storage(message, tensor)
+        if tensor.storage.nbytes != tensor.nbytes:
+            raise damaged(
+                f"{message.text(NAME)!r} is {dtype} {shape_text(tensor.shape)} "
+                f"and holds {tensor.storage.nbytes:,} bytes, not {tensor.nbytes:,}"
+            )
+        return tensor
+
+    def sparse(self, message: Message) -> tuple[str, Tensor | None]:
+        stored = message.message(_SPARSE_VALUES)
+        name, shape = stored.text(NAME), tuple(message.integers(_SPARSE_DIMS))
+        values, indices = self.dense(stored), self.dense(message.message(_SPARSE_INDICES))
+        if values is None or values.dtype.kind == "packed":
+            return name, None
+        if not indices or indices.dtype != INT64 or indices.shape not in ((values.numel,), (values.numel, len(shape))):
+            raise damaged(f"the indices of the sparse tensor {name!r} do not fit its values")
+        _limits.RANK.check(len(shape))
+        tensor = Tensor.computed(values.dtype, shape, lambda: self._scattered(values, indices, shape))
+        _limits.EXPANDED_BYTES.check(tensor.nbytes)
+        tensor.layout = "sparse_coo"
+        return name, tensor
+
+    def _scattered(self, values: Tensor, indices: Tensor, shape: Shape) -> Iterator[Bytes]:
+        import numpy as np
+
+        from nnconvert._model.arrays import array_bytes, to_array
+        from nnconvert._model.tensor import c_strides
+
+        numbers, places, total = to_array(values).ravel(), to_array(indices), math.prod(shape)
+        if np.any(places < 0) or np.any(places >= (total if places.ndim == 1 else shape)):
+            with blaming(self._source.shown_as):
+                raise damaged("a sparse tensor has an index outside its shape")
+        places = places if places.ndim == 1 else places @ np.array(c_strides(shape), np.int64)
+        order = np.argsort(places)
+        places, numbers, step = places[order], numbers[order], CHUNK_BYTES // numbers.itemsize
+        for start in range(0, total, step):
+            piece = np.zeros(min(step, total - start), numbers.dtype)
+            inside = slice(*np.searchsorted(places, [start, start + step]))
+            piece[places[inside] - start] = numbers[inside]
+            yield array_bytes(piece)
+
+    def _storage(self, message: Message, tensor: Tensor) -> Storage:
+        dtype = tensor.dtype
+        if dtype.name.startswith("float6") and (tensor.numel % dtype.block or _INT32_DATA in message):
+            problem = f"{message.text(NAME)!r} holds 6-bit floats in a layout that nnconvert lists but cannot read."
+            return MissingStorage(self._source, tensor.nbytes, problem)
+        if message.integer(_IS_EXTERNAL):
+            return self._external(key_values(message, _EXTERNAL_DATA), tensor.nbytes)
+        if _RAW_DATA in message:
+            return FileStorage(self._source, *message.spans(_RAW_DATA)[-1])
+        if dtype.name in _FLOAT_FIELDS:
+            return message.storage(_FLOAT_FIELDS[dtype.name])
+        number = _INTEGER_FIELDS.get(dtype.name, _INT32_DATA)
+        return message.integer_storage(number, tensor.nbytes // dtype.itemsize, dtype.itemsize)
+
+    def _external(self, entries: dict[str, str], nbytes: int) -> Storage:
+        location = entries.get("location", "")
+        if location not in self._sources:
+            self._sources[location] = self._side_file(location)
+        source = self._sources[location]
+        if source is None:
+            problem = f"its weights are in {location!r}, which is missing. Put that file beside it, under that name."
+            return MissingStorage(self._source, nbytes, problem)
+        place = source.path, int(entries.get("offset") or 0), int(entries.get("length") or nbytes)
+        return self._ranges.setdefault(place, FileStorage(source, *place[1:]))
+
+    def _side_file(self, location: str) -> Source | None:
+        with suppress(OSError):  # a name too long for this system
+            path = neighbour(self._source.shown_as.parent, location)
+            if path.is_file():
+                return Source(path)
+        return None
