@@ -43,6 +43,7 @@ class Slide(NamedTuple):
     op: Op
     axes: tuple[Axis, ...]
     ceil: bool = False
+    sets_output_padding: bool = False  # Keras tells an output padding of 0 from none
 
     @property
     def is_pooling(self) -> bool:
@@ -103,6 +104,18 @@ def same_pads(axis: Axis, size: int) -> Pads:
     return _split(total, axis)
 
 
+def transposed_pads(slide: Slide, axis: Axis, convention: Convention) -> Pads:
+    """What a transposed convolution crops from its full output. It does not depend on the input's size."""
+    overlap = axis.span + axis.output_padding - axis.stride
+    if convention == "tensorflow" and not slide.sets_output_padding and overlap < 0:
+        return 0, overlap
+    if not isinstance(axis.padding, str):
+        return axis.padding
+    if convention == "tensorflow" and slide.sets_output_padding:
+        return axis.span // 2, axis.span // 2
+    return _split(max(overlap, 0), axis)
+
+
 def check_options(slide: Slide, convention: Convention) -> None:
     """Raises WindowError for options that the framework rejects at every input size."""
     for axis in slide.axes:
@@ -143,13 +156,7 @@ def _count_windows(slide: Slide, room: int, stride: int, convention: Convention)
 
 def _place_transposed(slide: Slide, axis: Axis, size: int, convention: Convention) -> tuple[int, Pads, Pads]:
     full = (size - 1) * axis.stride + axis.span + axis.output_padding
-    if isinstance(axis.padding, str):
-        output = min(full, size * axis.stride) if convention == "onnx" else size * axis.stride
-        pads = _split(full - output, axis) if full >= output else (0, full - output)
-    elif convention == "tensorflow" and not axis.output_padding:
-        pads = (axis.padding[0], axis.padding[1] - max(axis.stride - axis.span, 0))
-    else:
-        pads = axis.padding
+    pads = transposed_pads(slide, axis, convention)
     return full - sum(pads), pads, pads
 
 
