@@ -1,0 +1,31 @@
+"""Torch7's serialisation, binary and ASCII. The file is one Lua object, with no magic number, index or checksum."""
+
+import re
+
+from nnconvert._model.checkpoint import Contents
+from nnconvert._model.source import Source
+
+# The top object's tag, then the index 1 that the first table, instance or function gets, or an old function's bytecode.
+_BINARY_START = re.compile(rb"[\x03\x04\x07\x08]\0\0\0\x01\0\0\0|\x06\0\0\0.{4}\x1bL", re.DOTALL)
+# A column of small numbers starts like a table, so text must also show a class name, bytecode or a first key.
+_TEXT_START = re.compile(
+    rb"(?:4 1 \d+ [A-Za-z]|[78] 1 \d+ \x1bL|6 \d+ \x1bL|"
+    rb"3 1 (?:0 \Z|\d+ (?:2 \d+ |[15] \S+ [1-8] |[34] [12] )))".replace(b" ", rb"\r?\n")
+)
+
+
+def read(source: Source) -> Contents | None:
+    is_text = bool(_TEXT_START.match(source.head))
+    if not (is_text or _BINARY_START.match(source.head)):
+        return None
+    from nnconvert._formats.torch7.modules import build_tree
+    from nnconvert._formats.torch7.objects import parse_binary, parse_text
+
+    parsed = parse_text(source) if is_text else parse_binary(source)
+    return Contents(
+        "torch7-ascii" if is_text else "torch7",
+        build_tree(parsed),
+        [source.shown_as],
+        writer="Torch7 with 4-byte longs" if parsed.long_bytes == 4 else "Torch7",
+        references=sorted({record.class_name for record in parsed.records}),
+    )

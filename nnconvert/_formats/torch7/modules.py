@@ -1,0 +1,137 @@
+"""Turns parsed Lua objects into the data model: tables keyed 1..n into lists, and layers into Modules."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from nnconvert import _limits
+from nnconvert._errors import damaged
+from nnconvert._formats.torch7.graph import NODE_FIELDS, graph_children, graph_steps
+from nnconvert._formats.torch7.objects import Parsed
+from nnconvert._formats.torch7.options import options_of
+from nnconvert._model.module import Module
+from nnconvert._model.record import Record
+from nnconvert._model.storage import Bytes
+from nnconvert._model.tensor import Tensor
+
+_WEIGHT_NORM_PARAMETERS = ("v", "g")
+_DEFAULT_EPS = 1e-5
+
+
+def build_tree(parsed: Parsed) -> Any:
+    """Objects refer to each other in cycles, so all replacements are made empty first, and then filled."""
+    modules = {record: Module(record.class_name, "torch7") for record in _module_records(parsed)}
+    lists: dict[int, list[Any]] = {id(table): [] for table in parsed.tables if _is_list(table)}
+    replacements = lists | {id(record): module for record, module in modules.items()}
+
+    def replaced(value: Any) -> Any:
+        return replacements.get(id(value), value)
+
+    for table in (*parsed.tables, *(record.items for record in parsed.records)):
+        if id(table) in lists:
+            lists[id(table)] += [replaced(table[key + 1]) for key in range(len(table))]
+        else:
+            table.update({key: replaced(value) for key, value in table.items()})
+    for record in parsed.records:
+        record.state, record.elements = replaced(record.state), [replaced(element) for element in record.elements]
+    names = {module: record.fields.get("name") for record, module in modules.items()}
+    for record, module in modules.items():
+        _fill(module, {str(name): value for name, value in record.fields.items()}, names)
+    heights: dict[Module, int] = {}
+    for module in modules.values():
+        _check_depth(module, 0, heights)
+    return replaced(parsed.root)
+
+
+def _is_list(table: dict[Any, Any]) -> bool:
+    return all(key + 1 in table for key in range(len(table)))
+
+
+def _module_records(parsed: Parsed) -> list[Record]:
+    """The file names no parent classes. A module shows by its fields, or by its place in a container or graph."""
+    work = 0
+    found = set()
+    for record in parsed.records:
+        fields = record.fields
+        children, node = fields.get("modules"), fields.get("data")
+        children = children if isinstance(children, dict) else {}
+        nodes = fields.get("forwardnodes")
+        work += len(fields) + len(children) + (len(nodes) if isinstance(nodes, dict) else 0)
+        _limits.RECORDS.check(work)  # records may share these tables
+        if _looks_like_module(record):
+            found.add(id(record))
+            found.update(map(id, children.values()))
+        elif record.class_name == "nngraph.Node" and isinstance(node, dict):
+            found.add(id(node.get("module")))
+    return [record for record in parsed.records if id(record) in found]
+
+
+def _looks_like_module(record: Record) -> bool:
+    is_criterion = record.class_name.endswith("Criterion") or isinstance(record.fields.get("output"), int | float)
+    return not is_criterion and any(name in record.fields for name in ("output", "gradInput", "modules", "weight"))
+
+
+def _fill(module: Module, fields: dict[str, Any], names: dict[Module, Any]) -> None:
+    tensors = {name: value for name, value in fields.items() if isinstance(value, Tensor) and value.numel}
+    if "running_std" in tensors and "running_var" not in tensors:
+        tensors["running_var"] = _variance(tensors["running_std"], fields.get("eps", _DEFAULT_EPS))
+    module.parameters = {name: tensors[name] for name in _parameter_names(module, tensors) if name in tensors}
+    module.buffers = {name: tensors[name] for name in ("running_mean", "running_var") if name in tensors}
+    module.options = options_of(fields)
+    taken = set(module.own_tensors())
+    children = fields.get("modules")
+    if module.class_name == "nn.gModule" or "forwardnodes" in fields:
+        module.children = _named([(name or names[child], child) for name, child in graph_children(fields)])
+        module.steps = graph_steps(fields, list(module.children))
+        taken |= {"modules", *NODE_FIELDS}
+    elif isinstance(children, list) and all(isinstance(child, Module) for child in children):
+        module.children = _named([(names[child], child) for child in children])
+        taken.add("modules")
+    module.attributes = {name: value for name, value in fields.items() if name not in taken}
+
+
+def _parameter_names(module: Module, tensors: dict[str, Tensor]) -> list[str]:
+    """A class of the user's own may train more than a weight and a bias: `alpha` then has a `gradAlpha`."""
+    trained = [
+        name for name in sorted(tensors.keys() - {"input", "output"}) if f"grad{name[:1].upper()}{name[1:]}" in tensors
+    ]
+    return [*(_WEIGHT_NORM_PARAMETERS if module.class_name == "nn.WeightNorm" else ()), "weight", "bias", *trained]
+
+
+def _named(children: list[tuple[Any, Module]]) -> dict[str, Module]:
+    """A child goes by its user's name for it, or by its position where that name would be ambiguous."""
+    given = [name if isinstance(name, str) else "" for name, _ in children]
+    uses = Counter([*given, *map(str, range(len(children)))])
+    return {
+        name if name and uses[name] == 1 and "." not in name else str(position): child
+        for position, (name, (_, child)) in enumerate(zip(given, children, strict=True))
+    }
+
+
+def _check_depth(module: Module, depth: int, heights: dict[Module, int]) -> int:
+    """Also refuses a module inside itself, whose depth has no end."""
+    _limits.TREE_DEPTH.check(depth + heights.get(module, 0))
+    if module not in heights:
+        heights[module] = max((1 + _check_depth(c, depth + 1, heights) for c in module.children.values()), default=0)
+    return heights[module]
+
+
+def _variance(inverse_deviation: Tensor, eps: object) -> Tensor:
+    """Before 2016, batch normalisation stored 1 / sqrt(variance + eps) as `running_std`."""
+    if not isinstance(eps, int | float) or inverse_deviation.dtype.kind != "float":
+        raise damaged("a batch normalisation's eps or running_std is no real number")
+
+    def produce() -> Iterator[Bytes]:
+        import numpy as np
+
+        from nnconvert._model.arrays import array_bytes, array_chunks
+
+        for values in array_chunks(inverse_deviation):
+            with np.errstate(all="ignore"):
+                # float_power is the C library's pow, as Torch7 called it; `**` may round otherwise on some processors.
+                variance = np.float_power(values, -2).astype(values.dtype) - values.dtype.type(eps)
+            yield array_bytes(variance)
+
+    computed = Tensor.computed(inverse_deviation.dtype, inverse_deviation.shape, produce)
+    return replace(computed, device=inverse_deviation.device)

@@ -1,0 +1,37 @@
+"""Picks the settings that are worth showing from a module's fields."""
+
+from typing import Any
+
+_CHANNELS = ("nInputPlane", "nOutputPlane", "inputFrameSize", "outputFrameSize")
+# Torch7 keeps one field for each axis, such as kW and kH. They are shown together, in the tensor's order of axes.
+_WINDOW_PARTS = {"k": "kernel", "d": "stride", "pad": "padding", "dilation": "dilation", "adj": "adj"}
+_NOT_SETTINGS = frozenset(
+    {
+        "train", "name", "output", "gradInput", "numElements", "nelement", "batchsize", "iSize", "iwidth", "iheight",
+        "itime", "inputSize", "outputSize", "outSize", "offsets", "verbose", "fastest_mode", "input_offset",
+        "output_offset", "weight_offset", "bias_offset", "extraBufferSizeInBytes", "prev_batch_size", "prev_N",
+    }
+)  # fmt: skip
+_LONGEST_LIST = 8
+_LONGEST_TEXT = 80
+
+
+def options_of(fields: dict[str, Any]) -> dict[str, Any]:
+    settings = {
+        name: value
+        for name, value in sorted(fields.items())
+        if not name.startswith("_") and name not in _NOT_SETTINGS and _is_plain(value)
+    }
+    if "modules" in fields:
+        settings.pop("size", None)  # Concat's last output size
+    options = {name: settings.pop(name) for name in _CHANNELS if name in settings}
+    for prefix, name in _WINDOW_PARTS.items():
+        if sizes := [settings.pop(prefix + axis) for axis in "THW" if prefix + axis in settings]:
+            options[name] = sizes
+    return options | settings
+
+
+def _is_plain(value: object, levels: int = 2) -> bool:
+    if isinstance(value, list):
+        return levels > 0 and 0 < len(value) <= _LONGEST_LIST and all(_is_plain(item, levels - 1) for item in value)
+    return isinstance(value, int | float) or (isinstance(value, str) and len(value) <= _LONGEST_TEXT)
