@@ -39,13 +39,13 @@ def catches(slide: Slide, sizes: Shape, outputs: Shape, padding: Sequence[Pads],
     """Where the answer is right, but would still surprise."""
     axes = list(zip(slide.axes, sizes, outputs, padding, strict=True))
     past_the_input = any((output - 1) * axis.stride >= size + pads[0] for axis, size, output, pads in axes)
-    layer_refuses = any(pads[0] > axis.kernel // 2 or size + sum(pads) < axis.kernel for axis, size, _, pads in axes)
+    layer_refuses = any(pads[0] > axis.kernel // 2 or size < axis.kernel for axis, size, _, pads in axes)
     dilated_same = any(axis.dilation > 1 and isinstance(axis.padding, str) for axis in slide.axes)
     found = {
         "The output is empty: the window is larger than the input.": 0 in outputs,
         "The last window starts past the input, so it reads only padding.": past_the_input and slide.op != "deconv",
-        "BigDL's formula gives this size, but its pooling layer refuses padding above half the kernel, "
-        "and an input smaller than the kernel.": layer_refuses and slide.is_pooling and convention in _BIGDL,
+        "BigDL's formula gives this size, but its pooling layer may refuse padding above half the kernel, "
+        "or an input smaller than the kernel.": layer_refuses and slide.is_pooling and convention == "bigdl",
         "This is what the ONNX standard says. With dilation and 'same' padding, onnxruntime refuses a convolution "
         "and gives a smaller pooling.": dilated_same and convention == "onnx" and slide.op != "deconv",
     }
