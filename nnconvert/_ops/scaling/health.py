@@ -1,0 +1,170 @@
+"""The rules that tell an unhealthy tensor. docs/scaling.md gives the evidence for their limits."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from nnconvert._ops.scaling.roles import Weight
+from nnconvert._wording import listing, plural
+
+FLOAT16_LARGEST = 65504.0
+
+
+class Range(NamedTuple):
+    low: float
+    high: float
+
+    def holds(self, value: float) -> bool:
+        return self.low <= value <= self.high
+
+
+_AGAINST_PEERS = Range(1 / 15, 15)
+_AGAINST_MODEL = Range(1 / 50, 20)
+_AGAINST_KAIMING = Range(0.01, 100)
+_AGAINST_GAINS = Range(1 / 50, 50)
+_EMBEDDING_RMS = Range(0.001, 100)
+_MOST_DEAD_ROWS = 0.5
+# A model counts as pruned when this share of its matrices, and two at least, have that share of exact zeros.
+_PRUNED_MATRICES, _PRUNED_ZEROS = 1 / 3, 0.1
+
+
+@dataclass(frozen=True)
+class Finding:
+    tensor: str
+    severity: Literal["error", "warning"]
+    kind: str
+    message: str
+
+
+class Health(NamedTuple):
+    findings: list[Finding]
+    notes: list[str]
+
+
+def examine(weights: list[Weight]) -> Health:
+    """Errors come first; otherwise findings are in the order of the tensors."""
+    model = _Model(weights)
+    findings, zero_at_start, pruned = [], [], []
+    for weight in weights:
+        findings += _bad_values(weight)
+        if weight.role not in ("matrix", "adapter", "embedding", "gain"):
+            continue
+        if weight.is_zero:
+            if model.starts_at_zero(weight):
+                zero_at_start.append(weight.name)
+            else:
+                message = f"all {weight.statistics.count:,} values are zero, so the layer ignores its input"
+                findings.append(Finding(weight.name, "warning", "zero", message))
+        elif problem := model.scale_problem(weight):
+            findings.append(Finding(weight.name, "warning", "scale", problem))
+        elif problem := _dead_rows(weight):
+            if model.is_pruned:
+                pruned.append(weight.name)
+            else:
+                findings.append(Finding(weight.name, "warning", "dead", problem))
+    excused = {"all zero, as is usual before training": zero_at_start, "mostly dead, as pruning leaves them": pruned}
+    notes = [f"{why}: {listing(names, 3)}" for why, names in excused.items() if names]
+    return Health(sorted(findings, key=lambda finding: finding.severity), notes)
+
+
+def _bad_values(weight: Weight) -> Iterator[Finding]:
+    found, name = weight.statistics, weight.name
+    if found.nan:
+        yield Finding(name, "error", "nan", f"NaN in {found.nan:,} of {plural(found.count, 'value')}")
+    if weight.role == "mask":
+        return
+    if found.inf:
+        yield Finding(name, "error", "inf", f"infinity in {found.inf:,} of {plural(found.count, 'value')}")
+    if weight.role == "variance" and found.min < 0:
+        yield Finding(name, "error", "negative_variance", f"a negative variance, {found.min:.3g}, whose root is NaN")
+    if found.peak > FLOAT16_LARGEST:
+        message = f"reaches {found.peak:.3g}, and float16 holds at most {FLOAT16_LARGEST:,.0f}"
+        yield Finding(name, "warning", "float16_overflow", message)
+
+
+def _dead_rows(weight: Weight) -> str | None:
+    dead, rows = weight.statistics.dead_rows or 0, weight.tensor.shape[0]
+    if weight.role == "matrix" and dead > _MOST_DEAD_ROWS * rows:
+        return f"{dead:,} of {rows:,} output channels are dead: below a thousandth of the layer's scale"
+    return None
+
+
+class _Crowd:
+    """Values among which each member is compared with the median of the others."""
+
+    def __init__(self, values: Iterable[float]) -> None:
+        self._values = sorted(values)
+        self.others = len(self._values) - 1
+
+    def ratio(self, value: float) -> float:
+        """Of two middle values the nearer one counts, so that one outlier among three cannot accuse the other two."""
+        if self.others < 2:
+            return 1.0
+        middles = [
+            self._values[place + (value <= self._values[place])] for place in ((self.others - 1) // 2, self.others // 2)
+        ]
+        return value / min(max(value, middles[0]), middles[1])
+
+
+class _Model:
+    """What is usual in this model."""
+
+    def __init__(self, weights: list[Weight]) -> None:
+        live = [weight for weight in weights if 0 < weight.scale < math.inf]
+        matrices = [weight for weight in live if weight.role == "matrix"]
+        peers: dict[Hashable, list[float]] = defaultdict(list)
+        for weight in live:
+            peers[weight.family, weight.tensor.shape].append(weight.scale)
+        self._peers = {key: _Crowd(scales) for key, scales in peers.items()}
+        self._scales = _Crowd(weight.scale for weight in matrices)
+        self._kaimings = _Crowd(weight.kaiming for weight in matrices)
+        self._gains = _Crowd(weight.scale for weight in live if weight.role == "gain")
+
+        self._families: dict[str, list[bool]] = defaultdict(list)
+        for weight in weights:
+            self._families[weight.family].append(weight.is_zero)
+        self._zero_families = {family for family, zeros in self._families.items() if all(zeros)}
+        gains = [weight.statistics for weight in weights if weight.role == "gain"]
+        self._is_untrained = bool(gains) and all(gain.min == gain.max for gain in gains)
+        sparse = sum(weight.statistics.zeros > _PRUNED_ZEROS * weight.statistics.count for weight in matrices)
+        self.is_pruned = sparse >= max(2, _PRUNED_MATRICES * len(matrices))
+
+    def starts_at_zero(self, weight: Weight) -> bool:
+        """LoRA's B; and before training a gain, a head along with its bias, or the same layer of every block."""
+        if weight.family not in self._zero_families:
+            return weight.role == "gain" and self._is_untrained
+        if weight.role == "adapter":
+            return True
+        has_zero_bias = weight.bias is not None and weight.bias.zeros == weight.bias.count
+        is_repeated = len(self._families[weight.family]) > 1
+        return self._is_untrained and (weight.role == "gain" or has_zero_bias or is_repeated)
+
+    def scale_problem(self, weight: Weight) -> str | None:
+        scale = weight.scale
+        if not 0 < scale < math.inf:
+            return None
+        for ratio, allowed, against in self._comparisons(weight):
+            if not allowed.holds(ratio):
+                return f"{times_text(ratio)} than {against} (rms {scale:.3g} against {scale / ratio:.3g})"
+        return None
+
+    def _comparisons(self, weight: Weight) -> Iterator[tuple[float, Range, str]]:
+        if weight.role == "gain":
+            yield self._gains.ratio(weight.scale), _AGAINST_GAINS, "this model's typical norm gain"
+        elif weight.role == "embedding":
+            yield weight.scale, _EMBEDDING_RMS, "a fresh embedding"
+        else:
+            peers = self._peers[weight.family, weight.tensor.shape]
+            yield peers.ratio(weight.scale), _AGAINST_PEERS, f"the same layer in {peers.others:,} other blocks"
+        if weight.role == "matrix":
+            if not _AGAINST_MODEL.holds(self._kaimings.ratio(weight.kaiming)):
+                yield self._scales.ratio(weight.scale), _AGAINST_MODEL, "this model's typical layer"
+            yield weight.kaiming, _AGAINST_KAIMING, "Kaiming's initialisation of such a layer"
+
+
+def times_text(ratio: float) -> str:
+    """0.00102 as 'about 980x smaller'."""
+    factor = float(f"{max(ratio, 1 / ratio):.2g}")
+    return f"about {factor:,g}x {'larger' if ratio > 1 else 'smaller'}"

@@ -1,0 +1,34 @@
+"""What one record of learning rates says, whichever framework wrote it."""
+
+from dataclasses import dataclass, field
+
+from nnconvert._model.arrays import to_array
+from nnconvert._model.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Group:
+    optimizer: str  # its key in the file
+    lr: float | None
+    weight_decay: float | None
+    size: int  # how many tensors it trains
+    names: list[str] | None  # None unless they are certain
+
+
+@dataclass(frozen=True)
+class Rates:
+    is_scaled: bool
+    reason: str
+    groups: list[Group] = field(default_factory=list)
+    tensors: dict[str, float] = field(default_factory=dict)  # each tensor's multiplier
+    layers: dict[str, tuple[float | None, float | None]] = field(default_factory=dict)  # of a layer's weight and bias
+    notes: list[str] = field(default_factory=list)
+
+
+def number(value: object) -> float | None:
+    """A stored number, which may be a tensor of one element."""
+    if isinstance(value, Tensor) and value.numel == 1 and value.storage and value.dtype.kind in ("float", "int"):
+        return float(to_array(value).item())
+    if isinstance(value, int):
+        return float(value) if value.bit_length() <= 64 else None
+    return value if isinstance(value, float) else None
