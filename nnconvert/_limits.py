@@ -24,7 +24,7 @@ TREE_DEPTH = Limit(100, "levels of nested modules or containers")
 RECORDS = Limit(5_000_000, "stored objects")
 TENSORS = Limit(1_000_000, "tensors")
 # A few shared references can spell 2**60 paths.
-PATHS = Limit(2_000_000, "paths through shared references")
+PATHS = Limit(500_000, "paths through shared references")
 NAME_CHARACTERS = Limit(200_000_000, "characters in all names together")
 KEY_PARTS = Limit(64, "parts in one dictionary key")
 RANK = Limit(32, "axes in one tensor")
@@ -34,3 +34,7 @@ EXPANDED_BYTES = Limit(16 << 30, "bytes declared by a tensor beyond those that i
 # Structure is inflated into memory; tensor data is streamed and needs no such limit.
 INFLATED_BYTES = Limit(512 << 20, "bytes of inflated structure")
 WRAPPERS = Limit(3, "archives inside one another")
+# Python hashes numbers and tuples predictably, so chosen keys can make a dict quadratic.
+KEYS_ALIKE = Limit(64, "dictionary keys with one hash")
+INTEGER_BYTES = Limit(1024, "bytes in one integer")
+CLASS_NAME = Limit(1000, "characters in one class name")

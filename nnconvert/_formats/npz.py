@@ -1,0 +1,72 @@
+"""numpy's .npz archives and lone .npy files."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from nnconvert._errors import UnreadableError, damaged, truncated
+from nnconvert._formats.numpy_types import array_dtype, array_tensor
+from nnconvert._formats.zip_archive import read_zip
+from nnconvert._model.checkpoint import Contents
+from nnconvert._model.source import Source
+from nnconvert._model.storage import FileStorage, Storage
+from nnconvert._model.tensor import Tensor
+from nnconvert._wording import listing
+
+_MAGIC = b"\x93NUMPY"
+_USUAL_HEADER_BYTES = 256
+_LONGEST_HEADER = 10_000  # numpy's own limit
+
+
+def read(source: Source) -> Contents | None:
+    if source.head.startswith(_MAGIC):
+        storage = FileStorage(source, 0, source.size)
+        arrays = {"arr_0": _array("the array", storage, lambda length: source.read(0, min(length, source.size)))}
+    else:
+        members = {name: member for name, member in (read_zip(source) or {}).items() if "__MACOSX/" not in name}
+        if not members or not all(name.endswith(".npy") for name in members):
+            return None
+        arrays = {name.removesuffix(".npy"): _array(name, m.storage, m.head) for name, m in members.items()}
+    contents = Contents("npz", {name: array for name, array in arrays.items() if array}, [source.path], "NumPy")
+    if left := [name for name, array in arrays.items() if not array]:
+        contents.notes.append(f"left out, as they hold text, records or pickled objects: {listing(left)}.")
+    return contents
+
+
+def _array(name: str, storage: Storage, head: Callable[[int], bytes]) -> Tensor | None:
+    """None for an array that does not hold numbers."""
+    data = head(_USUAL_HEADER_BYTES)
+    if not data.startswith(_MAGIC):
+        raise damaged(f"{name} does not start as a .npy file does")
+    start = 10 if data[6:7] == b"\x01" else 12
+    end = start + int.from_bytes(data[8:start], "little")
+    if end > storage.nbytes:
+        raise truncated(f"the header of {name}")
+    if end > _LONGEST_HEADER:
+        raise UnreadableError(f"{name} has a header of {end:,} bytes, more than numpy itself accepts.")
+    header = _parse_header((data if end <= len(data) else head(end))[start:end])
+    dtype = array_dtype(header["descr"])
+    if dtype is None:
+        return None
+    if end % dtype.itemsize:
+        raise damaged(f"the data of {name} is not aligned")
+    shape = tuple(header["shape"])
+    if end + Tensor(dtype, shape, None).nbytes > storage.nbytes:
+        raise truncated(f"the data of {name}, which is shorter than its header declares")
+    is_fortran, big_endian = bool(header["fortran_order"]), header["descr"].startswith(">")
+    return array_tensor(
+        dtype, shape, storage, offset=end // dtype.itemsize, is_fortran=is_fortran, big_endian=big_endian
+    )
+
+
+@lru_cache(maxsize=256)  # a model's arrays have few shapes
+def _parse_header(text: bytes) -> Any:
+    import ast
+    import re
+    import warnings
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.literal_eval(re.sub(r"(?<=\d)L\b", "", text.decode("latin-1")))  # Python 2 wrote 3L
+    except (SyntaxError, MemoryError):  # the parser's way to say "too deeply nested"
+        raise damaged("an array's header cannot be parsed") from None

@@ -1,0 +1,92 @@
+"""The records of a PyTorch archive, zipped or unzipped, and the pickles among them."""
+
+import json
+from collections.abc import Mapping
+from functools import cached_property, partial
+from typing import Any
+
+from nnconvert import _limits
+from nnconvert._errors import damaged
+from nnconvert._formats.pytorch.legacy import load_from_bytes
+from nnconvert._formats.pytorch.objects import Objects
+from nnconvert._formats.pytorch.stream import Stream
+from nnconvert._formats.pytorch.tensors import storage_dtype
+from nnconvert._formats.zip_archive import Member, read_zip_range
+from nnconvert._model.dtype import DType
+from nnconvert._model.source import Source
+from nnconvert._model.storage import MissingStorage, Storage
+from nnconvert._model.tensor import Tensor
+
+# Each kind of archive has one of these at its top.
+MAIN_RECORDS = ("data.pkl", "model.json", "archive_format", "serialized_exported_program.json")
+
+
+class Archive:
+    def __init__(self, source: Source, records: Mapping[str, Storage], objects: Objects | None = None) -> None:
+        self.source, self.records = source, records
+        self.objects = objects or Objects(source, load_from_bytes)
+        self._storages: dict[tuple[str, str], Tensor] = {}
+
+    @classmethod
+    def of_zip(cls, source: Source, members: Mapping[str, Member], objects: Objects | None = None) -> "Archive":
+        """The records lie under one top folder of any name, or more if the archive was zipped again."""
+        mains = [name for name in members if name.endswith(MAIN_RECORDS) and name.rpartition("/")[2] in MAIN_RECORDS]
+        main = min(mains, key=lambda name: name.count("/"), default="")
+        top = main[: main.rfind("/") + 1]
+        records = {name[len(top) :]: member.storage for name, member in members.items() if name.startswith(top)}
+        return cls(source, records, objects)
+
+    @classmethod
+    def inside(cls, source: Source, start: int, length: int, objects: Objects | None = None) -> "Archive":
+        return cls.of_zip(source, read_zip_range(source, start, length), objects)
+
+    def read(self, name: str) -> bytes:
+        if name not in self.records:
+            raise damaged(f"its record {name} is missing")
+        storage = self.records[name]
+        self.objects.budget.spend_bytes(storage.nbytes, earned=self.source.size)
+        return b"".join(storage.chunks(0, storage.nbytes))
+
+    def read_json(self, name: str) -> Any:
+        _limits.HEADER_BYTES.check(self.records[name].nbytes if name in self.records else 0)
+        return json.loads(self.read(name))
+
+    def unpickle(self, name: str = "data") -> Any:
+        """The value of `name`.pkl, whose storages are the records in `name`/."""
+        return Stream(self.objects, self.read(f"{name}.pkl")).load(partial(self.resolve, f"{name}/"))
+
+    def resolve(self, folder: str, identity: tuple[Any, ...]) -> Tensor:
+        _, kind, key, device, count, *_ = identity
+        if type(count) is not int or not isinstance(key, str) or not isinstance(device, str):
+            raise TypeError("a storage has a key, a device and a length")
+        dtype = storage_dtype(kind)
+        return self.storage(folder + key, dtype, count * dtype.itemsize, device)
+
+    def storage(self, name: str, dtype: DType, nbytes: int, device: str) -> Tensor:
+        """A record as a flat tensor. `nbytes` is what the structure declares for it."""
+        if whole := self._storages.get((name, dtype.name)):
+            return whole
+        self.objects.budget.spend_bytes(len(name), earned=self.source.size)
+        storage = self.records.get(name) or MissingStorage(self.source, nbytes, _missing(name))
+        if storage.nbytes < nbytes:
+            raise damaged(f"the storage {name} is too short: it holds {storage.nbytes:,} of {nbytes:,} bytes")
+        whole = Tensor(dtype, (nbytes // dtype.itemsize,), storage, device=device, big_endian=self.is_big_endian)
+        self._storages[name, dtype.name] = whole
+        return whole
+
+    @cached_property
+    def is_big_endian(self) -> bool:
+        order = self.read("byteorder").strip() if "byteorder" in self.records else b"little"
+        if order not in (b"little", b"big"):
+            raise damaged("its byte order is neither little nor big")
+        return order == b"big"
+
+    @property
+    def writer(self) -> str:
+        if ".format_version" in self.records:
+            return "PyTorch 2.6 or later"
+        return "PyTorch 2.1 or later" if "byteorder" in self.records else "PyTorch 1.4 to 2.0"
+
+
+def _missing(name: str) -> str:
+    return f"the storage {name} is missing, so a tensor's values cannot be read. Use the whole original checkpoint."

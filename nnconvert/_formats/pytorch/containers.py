@@ -1,0 +1,74 @@
+"""Tells the kinds of archive apart, whether they come as a zip, as a folder or as one file of that folder."""
+
+from functools import partial
+from pathlib import Path
+
+from nnconvert._errors import UnreadableError, UsageError
+from nnconvert._formats.neighbours import neighbour
+from nnconvert._formats.pytorch.archive import MAIN_RECORDS, Archive
+from nnconvert._formats.pytorch.stream import file_stream
+from nnconvert._formats.zip_archive import read_zip
+from nnconvert._model.checkpoint import Contents
+from nnconvert._model.record import Record
+from nnconvert._model.source import Source
+from nnconvert._model.storage import FileStorage
+
+_DISTRIBUTED_INDEX = ".metadata"
+
+
+def read_zipped(source: Source) -> Contents | None:
+    if source.shown_as.suffix == ".distcp":  # many zips in a row, and nothing to tell them by
+        raise UsageError("this is one shard of a distributed checkpoint. Name its folder instead.")
+    archive = Archive.of_zip(source, read_zip(source) or {})
+    return _read_archive(archive)
+
+
+def read_directory(folder: Path) -> Contents | None:
+    if (folder / _DISTRIBUTED_INDEX).is_file():
+        return read_pickle(Source(neighbour(folder, _DISTRIBUTED_INDEX)))
+    if any(folder.glob("*.distcp")):
+        raise UnreadableError(
+            f"this distributed checkpoint's hidden file {_DISTRIBUTED_INDEX} is missing. Copy the folder with it."
+        )
+    main = next((name for name in MAIN_RECORDS if (folder / name).is_file()), None)
+    if main is None or not any((folder / name).exists() for name in ("data", "version")):
+        return None
+    names = [main, *sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())]
+    sources = {name: Source(neighbour(folder, name)) for name in names}
+    records = {name: FileStorage(source, 0, source.size) for name, source in sources.items()}
+    contents = _read_archive(Archive(sources[main], records))
+    if contents:
+        contents.files = [source.path for source in sources.values()]
+    return contents
+
+
+def read_pickle(source: Source) -> Contents | None:
+    is_unzipped = source.path.name == "data.pkl" and source.path.with_name("data").is_dir()
+    if is_unzipped and not source.path.with_name(_DISTRIBUTED_INDEX).exists():
+        return read_directory(source.shown_as.parent)
+    archive = Archive(source, {})  # a data.pkl on its own can still be listed
+    with file_stream(archive.objects, source) as stream:
+        root = stream.load(partial(archive.resolve, "data/"))
+    contents = archive.objects.contents("pickle", root, "Python's pickle")
+    if isinstance(root, Record) and root.class_name.startswith("torch.distributed.") and "storage_data" in root.fields:
+        from nnconvert._formats.pytorch.distributed import read_distributed
+
+        return read_distributed(archive.objects, root.fields)
+    if stream.position < source.size:
+        contents.notes.append(f"{source.size - stream.position:,} bytes follow the first pickle, and were not read.")
+    return contents
+
+
+def _read_archive(archive: Archive) -> Contents | None:
+    records = archive.records
+    if "archive_format" in records or "serialized_exported_program.json" in records:
+        from nnconvert._formats.pytorch.exported import read_exported
+
+        return read_exported(archive)
+    if "constants.pkl" in records or ("model.json" in records and "version" in records):
+        from nnconvert._formats.pytorch.script import read_script
+
+        return read_script(archive)
+    if "data.pkl" in records and any(name.startswith(("data/", "version", ".data/")) for name in records):
+        return archive.objects.contents("pytorch-zip", archive.unpickle(), archive.writer)
+    return None

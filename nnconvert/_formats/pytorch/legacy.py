@@ -1,0 +1,99 @@
+"""torch.save's format until 1.5: five pickles in a row, then each storage's length and data."""
+
+from typing import Any
+
+from nnconvert._errors import damaged
+from nnconvert._formats.pytorch.objects import LOAD_FROM_BYTES, Objects
+from nnconvert._formats.pytorch.stream import Stream, file_stream
+from nnconvert._formats.pytorch.tensors import storage_dtype, view
+from nnconvert._model.checkpoint import Contents
+from nnconvert._model.source import Source
+from nnconvert._model.storage import FileStorage, MemoryStorage
+from nnconvert._model.tensor import Tensor
+
+_MAGIC = 0x1950A86A20F9469CFC6C
+# The first reference that a file makes tells its era.
+_ERAS = (
+    (("torch._utils", "_rebuild_tensor"), "PyTorch 0.3 or earlier"),
+    (("torch.nn.backends.thnn", "_get_thnn_function_backend"), "PyTorch 0.4 to 1.3"),
+    (("torch._utils", "_rebuild_tensor_v2"), "PyTorch 0.4 or later"),
+)
+
+
+def read_legacy(source: Source) -> Contents:
+    objects = Objects(source, load_from_bytes)
+    with file_stream(objects, source) as stream:
+        root = _Loader(objects, stream).load()
+    writer = next((era for reference, era in _ERAS if reference in objects.references), "PyTorch")
+    return objects.contents("pytorch-legacy", root, writer)
+
+
+def load_from_bytes(objects: Objects, blob: bytes | FileStorage) -> Any:
+    """Outside torch.save, a storage pickles itself as a whole legacy file."""
+    call = objects.calls.pop(LOAD_FROM_BYTES)  # such files do not nest
+    if isinstance(blob, FileStorage):
+        with file_stream(objects, objects.source) as stream:
+            stream.move_to(blob.start, blob.nbytes)
+            storage = _Loader(objects, stream).load()
+    else:
+        objects.budget.spend_bytes(len(blob), earned=objects.source.size)
+        storage = _Loader(objects, Stream(objects, blob)).load()
+    objects.calls[LOAD_FROM_BYTES] = call
+    return storage
+
+
+class _Loader:
+    """Where a storage lies is known only after the pickles, so each is placed afterwards."""
+
+    def __init__(self, objects: Objects, stream: Stream) -> None:
+        self.objects, self.stream = objects, stream
+        self.unplaced: dict[str, Tensor] = {}
+
+    def load(self) -> Any:
+        if self.stream.load() != _MAGIC:
+            raise damaged("it lacks torch's magic number")
+        self.stream.load()  # the format's version
+        self.stream.load()  # the writer's byte order, which torch never applied to the data
+        root = self.stream.load(self._resolve)
+        for key in self.stream.load():
+            self._place(self.unplaced.pop(_key(key), None))
+        if self.unplaced:
+            raise damaged("the data of a storage is missing")
+        return root
+
+    def _resolve(self, identity: tuple[Any, ...]) -> Any:
+        if identity[0] == "module":
+            return self.objects.modules.with_source(*identity[1:])
+        _, kind, key, device, count, part = identity
+        if _key(key) not in self.unplaced:
+            dtype = storage_dtype(kind)
+            if type(count) is not int or not isinstance(device, str):
+                raise TypeError("a storage has a length and a device")
+            self.unplaced[key] = Tensor(dtype, (count,), self._storage(count * dtype.itemsize), device=device)
+        whole = self.unplaced[key]
+        return whole if part is None else view(whole, part[1], (part[2],), (1,))
+
+    def _storage(self, nbytes: int) -> FileStorage | MemoryStorage:
+        if isinstance(self.stream.data, bytes):
+            return MemoryStorage(memoryview(self.stream.data)[:nbytes])
+        return FileStorage(self.objects.source, 0, nbytes)
+
+    def _place(self, whole: Tensor | None) -> None:
+        if whole is None:
+            raise damaged("it lists a storage that no tensor describes")
+        if self.stream.integer() != whole.numel:
+            raise damaged("a storage's length differs from the one that its tensors declare")
+        storage = whole.storage
+        assert isinstance(storage, FileStorage | MemoryStorage)
+        start = self.stream.skip(storage.nbytes)
+        if isinstance(storage, FileStorage):
+            storage.start = start
+        else:
+            storage.data = memoryview(self.stream.data)[start : start + storage.nbytes]
+
+
+def _key(key: object) -> str:
+    """Hashing anything else could take for ever."""
+    if not isinstance(key, str):
+        raise damaged("a storage's key is not text")
+    return key

@@ -1,0 +1,96 @@
+"""Pickled `nn.Module` objects as Modules."""
+
+from typing import Any
+
+from nnconvert import _limits
+from nnconvert._formats.pytorch.options import shown_options
+from nnconvert._formats.unpickle import Budget
+from nnconvert._model.module import Module
+from nnconvert._model.record import Record, Reference
+from nnconvert._model.tensor import Tensor
+
+_TABLES = ("_parameters", "_buffers", "_modules")
+
+
+class ModuleMaker:
+    """Modules are filled after the whole pickle is read, since a child may be completed later than its parent."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._sources: dict[Reference, str] = {}
+        self._budget = budget
+        self._by_record: dict[Record, Module] = {}
+        self._unfilled: dict[Module, dict[Any, Any]] = {}
+        self._ancestors: set[Module] = set()
+
+    def with_source(self, kind: Any, _path: Any, source: Any) -> Any:
+        """Legacy and tar files wrap a module's class with its source text, the first time that they name it."""
+        if type(kind) is Reference and isinstance(source, str):
+            self._sources[kind] = source
+        return kind
+
+    def begin(self, record: Record, state: Any) -> Module | None:
+        """The Module that `record` turns out to be. References made before now keep the empty record."""
+        if type(state) is not dict or not all(table in state for table in _TABLES):
+            return None
+        source = self._sources.get(record.maker) if isinstance(record.maker, Reference) else None
+        module = self._by_record[record] = Module(_class_name(record), "pytorch", source=source)
+        self._unfilled[module] = state
+        return module
+
+    def finish(self) -> None:
+        for module in reversed(list(self._unfilled)):  # the outermost first, so that a cycle is cut at its far end
+            self._fill(module)
+
+    def _fill(self, module: Module) -> None:
+        state = self._unfilled.pop(module, None)
+        if state is None:
+            return
+        self._ancestors.add(module)
+        _limits.TREE_DEPTH.check(len(self._ancestors))
+        parameters, buffers, children = (_table(state[table]) for table in _TABLES)
+        transient = state.get("_non_persistent_buffers_set", ())
+        self._budget.spend(len(state) + len(parameters) + len(buffers) + len(children) + len(transient))
+        transient = {name for name in transient if isinstance(name, str)}
+        module.attributes = {
+            name: value for name, value in state.items() if isinstance(name, str) and name not in _TABLES
+        }
+        for name, value in parameters.items():
+            (module.parameters if isinstance(value, Tensor) else module.attributes)[name] = value
+        for name, value in buffers.items():
+            (module.buffers if isinstance(value, Tensor) and name not in transient else module.attributes)[name] = value
+        for name, value in children.items():
+            self._adopt(module, name, value)
+        module.options = shown_options(module)
+        self._ancestors.remove(module)
+
+    def _adopt(self, parent: Module, name: str, child: Any) -> None:
+        if isinstance(child, Record):
+            child = self._by_record.get(child) or self._opaque(child)
+        if not isinstance(child, Module):
+            parent.attributes[name] = child
+        elif child in self._ancestors:
+            parent.attributes[name] = Record(Reference(*child.class_name.rpartition(".")[::2]))
+        else:
+            self._fill(child)
+            parent.children[name] = child
+
+    def _opaque(self, record: Record) -> Module:
+        """A child whose class pickles itself in a way of its own."""
+        module = self._by_record[record] = Module(_class_name(record), "pytorch")
+        module.attributes = {"state": record.state, "args": record.args}
+        return module
+
+
+def _table(table: Any) -> dict[str, Any]:
+    entries = table.items if isinstance(table, Record) else table
+    if not isinstance(entries, dict) or not all(isinstance(name, str) for name in entries):
+        raise TypeError("a module's parameters, buffers and children are dicts with names for keys")
+    return entries
+
+
+def _class_name(record: Record) -> str:
+    """dill stores a class of the main script by value, as a call that makes the type."""
+    maker = record.maker
+    if isinstance(maker, Record) and len(maker.args) == 4 and isinstance(name := maker.args[1], str):
+        return f"__main__.{name[: _limits.CLASS_NAME.most]}"
+    return record.class_name

@@ -1,0 +1,69 @@
+"""Pickled numpy arrays as Tensors, and its scalars as plain numbers. Those of other types stay Records."""
+
+import struct
+from collections.abc import Callable
+from typing import Any
+
+from nnconvert._formats.numpy_types import array_dtype, array_tensor
+from nnconvert._model.dtype import BY_NAME, DType
+from nnconvert._model.record import Record, Reference
+from nnconvert._model.storage import FileStorage, MemoryStorage, Storage
+from nnconvert._model.tensor import Tensor
+
+_PACKAGES = ("numpy.core", "numpy._core")
+RECONSTRUCT = {Reference(f"{package}.multiarray", "_reconstruct") for package in _PACKAGES}
+FROM_BUFFER = {Reference(f"{package}.numeric", "_frombuffer") for package in _PACKAGES}
+_SCALAR_LAYOUTS = {
+    "bool": "?", "float16": "e", "float32": "f", "float64": "d", "complex64": "ff", "complex128": "dd",
+    "int8": "b", "int16": "h", "int32": "i", "int64": "q", "uint8": "B", "uint16": "H", "uint32": "I", "uint64": "Q",
+}  # fmt: skip
+
+
+def element_type(description: object) -> DType | None:
+    if not isinstance(description, Record) or description.maker != ("numpy", "dtype"):
+        return None
+    code = description.args[0]
+    if isinstance(code, Reference) and code.module.startswith("ml_dtypes"):
+        return BY_NAME.get(code.name)
+    return array_dtype(code)
+
+
+def as_storage(data: object) -> Storage:
+    if isinstance(data, FileStorage):
+        return data
+    if not isinstance(data, bytes | bytearray):
+        raise TypeError("an array's data is a byte string")
+    return MemoryStorage(data)
+
+
+def array(data: object, description: Record, shape: Any, is_fortran: bool) -> Tensor | None:
+    dtype = element_type(description)
+    if dtype is None:
+        return None
+    big_endian = description.state[1] == ">"
+    return array_tensor(dtype, tuple(shape), as_storage(data), is_fortran=is_fortran, big_endian=big_endian)
+
+
+def _from_buffer(data: object, description: Record, shape: Any, order: str, axes: Any = None) -> Tensor | None:
+    tensor = array(data, description, shape, order == "F")
+    if tensor is None or axes is None:
+        return tensor
+    if sorted(axes) != list(range(len(tensor.shape))):
+        raise ValueError("each axis once")
+    return tensor.permute(axes)
+
+
+def _scalar(description: Record, data: Any = None) -> object:
+    dtype = element_type(description)
+    if dtype is None or dtype.name not in _SCALAR_LAYOUTS:
+        is_text = isinstance(code := description.args[0], str) and code.startswith("U")
+        return data[:4096].decode("utf-32-le", "replace").rstrip("\0") if is_text and isinstance(data, bytes) else None
+    raw = data.encode("utf-8", "surrogateescape") if isinstance(data, str) else data
+    parts = struct.unpack((">" if description.state[1] == ">" else "<") + _SCALAR_LAYOUTS[dtype.name], raw)
+    return complex(*parts) if dtype.kind == "complex" else parts[0]
+
+
+CALLS: dict[Reference, Callable[..., Any]] = {
+    **dict.fromkeys(FROM_BUFFER, _from_buffer),
+    **{Reference(f"{package}.multiarray", "scalar"): _scalar for package in _PACKAGES},
+}

@@ -1,0 +1,151 @@
+"""Stands in for what a pickle would call. Known makers give plain values, Tensors or Modules; the rest give Records."""
+
+from collections.abc import Callable, Sized
+from functools import partial
+from typing import Any
+
+from nnconvert import _limits
+from nnconvert._errors import UnreadableError
+from nnconvert._formats.pytorch import numpy_values, tensors
+from nnconvert._formats.pytorch.modules import ModuleMaker
+from nnconvert._formats.unpickle import Budget
+from nnconvert._model.checkpoint import Contents
+from nnconvert._model.record import Record, Reference
+from nnconvert._model.source import Source
+from nnconvert._model.storage import FileStorage
+from nnconvert._model.tensor import Tensor
+
+LOAD_FROM_BYTES = Reference("torch.storage", "_load_from_bytes")
+_PYTHON2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg", "dill.dill": "dill._dill"}
+_DILL_TYPES = {"ObjectType": "object", "DictType": "dict", "ListType": "list", "SetType": "set", "SliceType": "slice"}
+_JIT_LISTS = ("build_intlist", "build_doublelist", "build_boollist", "build_tensorlist")
+
+
+class Objects:
+    """The Builder for all the pickles of one file."""
+
+    def __init__(self, source: Source, load_from_bytes: Callable[["Objects", Any], Any]) -> None:
+        self.source = source
+        self.budget = Budget()
+        self.modules = ModuleMaker(self.budget)
+        self.references: dict[Reference, None] = {}
+        self.calls: dict[Reference, Callable[..., Any]] = {**tensors.CALLS, **numpy_values.CALLS, **self._plain_calls()}
+        self.calls[LOAD_FROM_BYTES] = partial(load_from_bytes, self)
+
+    def contents(self, container: str, root: Any, writer: str) -> Contents:
+        self.modules.finish()
+        return Contents(container, root, [self.source.path], writer, references=sorted(map(str, self.references)))
+
+    def _plain_calls(self) -> dict[Reference, Callable[..., Any]]:
+        by_name: dict[str, Callable[..., Any]] = {
+            "builtins.dict": self._dict,
+            "collections.OrderedDict": self._dict,
+            "collections.Counter": self._dict,
+            "collections.defaultdict": lambda *_: {},
+            "builtins.list": lambda items=(): list(self._counted(items)),
+            "torch.Size": lambda sizes=(): tuple(self._counted(sizes)),
+            "builtins.set": lambda items=(): set(self.budget.keys(list(self._counted(items)))),
+            "builtins.frozenset": lambda items=(): frozenset(self.budget.keys(list(self._counted(items)))),
+            "builtins.complex": lambda real, imaginary: complex(float(real), float(imaginary)),
+            "builtins.bytes": self._bytes,
+            "builtins.bytearray": self._bytes,
+            "_codecs.encode": self._bytes,
+            "copyreg._reconstructor": self._reconstruct,
+            "copyreg.__newobj__": lambda maker, *args: self._record(maker, args),
+            "dill._dill._load_type": lambda name: self.name("builtins", _DILL_TYPES.get(name, name)),
+            "dill._dill._create_array": self._dill_array,
+            "torch.jit._pickle.restore_type_tag": lambda value, _: value,
+            "torch.tensor._rebuild_from_type": self._subclass,
+            "torch._tensor._rebuild_from_type": self._subclass,
+            "torch._tensor._rebuild_from_type_v2": self._subclass,
+            **{f"torch.jit._pickle.{name}": lambda items: items for name in _JIT_LISTS},
+        }
+        return {Reference(*name.rsplit(".", 1)): call for name, call in by_name.items()}
+
+    def name(self, module: str, name: str) -> Reference:
+        _limits.CLASS_NAME.check(len(module) + len(name))
+        if not (isinstance(module, str) and isinstance(name, str)):
+            raise TypeError("a name is text")
+        if module.endswith("joblib.numpy_pickle"):
+            raise UnreadableError(
+                "this is a joblib dump, which nnconvert does not read. Load it with joblib, and save it with numpy.savez."
+            )
+        reference = Reference(_PYTHON2_MODULES.get(module, module), name)
+        self.references[reference] = None
+        return reference
+
+    def call(self, maker: Any, args: tuple[Any, ...]) -> Any:
+        known = self.calls.get(maker) if type(maker) is Reference else None
+        if known is not None and (args or maker not in tensors.VARIABLES) and (value := known(*args)) is not None:
+            return value
+        return self._record(maker, args)
+
+    def _record(self, maker: Any, args: tuple[Any, ...]) -> Record:
+        self.budget.spend(2)
+        if not isinstance(maker, Reference | Record) or type(args) is not tuple:
+            raise TypeError("a call takes a callable and a tuple")
+        return Record(maker, args)
+
+    def build(self, target: Any, state: Any) -> Any:
+        if isinstance(target, Tensor):
+            return tensors.restore_variable(target, state)
+        if not isinstance(target, Record):
+            return target  # a state dict's `_metadata` holds nothing but version numbers
+        if isinstance(target.maker, Reference):
+            if target.maker in tensors.VARIABLES:
+                return tensors.restore_variable(target, state)
+            if target.maker in numpy_values.RECONSTRUCT and (array := self._array(state)):
+                return array
+        if module := self.modules.begin(target, state):
+            return module
+        target.state = state
+        return target
+
+    def leave_in_file(self, before: list[Any], start: int, length: int) -> FileStorage | None:
+        if not before:
+            return None
+        maker = before[-1] if type(before[-1]) is Reference else None
+        is_array_state = type(before[-1]) is bool and numpy_values.element_type(before[0])
+        if is_array_state or maker == LOAD_FROM_BYTES or maker in numpy_values.FROM_BUFFER:
+            return FileStorage(self.source, start, length)
+        return None
+
+    def _array(self, state: Any) -> Tensor | None:
+        if len(state) != 5:  # a masked array
+            return None
+        _, shape, description, is_fortran, data = state
+        return numpy_values.array(self._bytes(data) if isinstance(data, str) else data, description, shape, is_fortran)
+
+    def _dill_array(self, maker: Any, args: tuple[Any, ...], state: Any, *_: Any) -> Any:
+        return self.build(self._record(maker, args), state)
+
+    def _subclass(self, rebuild: Any, _kind: Any, args: tuple[Any, ...], _attributes: Any) -> Any:
+        return self.call(rebuild, args)
+
+    def _reconstruct(self, maker: Any, _base: Any, content: Any) -> Record:
+        """How protocols 0 and 1 make any object."""
+        record = self._record(maker, ())
+        if isinstance(content, dict):
+            record.items = content
+        elif isinstance(content, list):
+            record.elements = content
+        elif content is not None:
+            record.args = (content,)
+        return record
+
+    def _counted(self, items: Any) -> Any:
+        self.budget.spend(len(items) if isinstance(items, Sized) else 0)
+        return items
+
+    def _dict(self, items: Any = ()) -> dict[Any, Any]:
+        if not items:
+            return {}
+        pairs = self._counted(items.items() if isinstance(items, dict) else items)
+        return dict(zip(self.budget.keys([key for key, _ in pairs]), (value for _, value in pairs), strict=True))
+
+    def _bytes(self, data: str | bytes = b"", encoding: str | None = None) -> bytes:
+        """Python 3 spells bytes as Latin-1 text below protocol 3, and Python 2's strings were decoded by us."""
+        if isinstance(data, bytes):
+            return data
+        self.budget.spend_bytes(len(data), earned=self.source.size)
+        return data.encode("latin-1") if encoding else data.encode("utf-8", "surrogateescape")

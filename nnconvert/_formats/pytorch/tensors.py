@@ -1,0 +1,168 @@
+"""What torch's rebuild functions would return. A storage arrives as a flat Tensor of all its elements."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from nnconvert._errors import UnsupportedError
+from nnconvert._formats.pytorch.sparse import sparse_tensor
+from nnconvert._model.dtype import BY_NAME, DTYPES, UINT8, DType
+from nnconvert._model.record import Record, Reference
+from nnconvert._model.storage import Bytes
+from nnconvert._model.tensor import Quantization, Tensor
+
+_STORAGE_TYPES = {f"{dtype.torch_storage}Storage": dtype for dtype in DTYPES if dtype.torch_storage} | {
+    "UntypedStorage": UINT8,
+    "_UntypedStorage": UINT8,
+    "QUInt4x2Storage": DType("quint4x2", "packed", 1, block=2),
+    "QUInt2x4Storage": DType("quint2x4", "packed", 1, block=4),
+}
+
+
+def storage_dtype(kind: Reference) -> DType:
+    if kind.name not in _STORAGE_TYPES:
+        raise UnsupportedError(f"it holds a {kind}, a kind of storage that nnconvert does not know.")
+    return _STORAGE_TYPES[kind.name]
+
+
+def named_dtype(dtype: Reference) -> DType:
+    """torch's placeholder types (bits8, uint3 and the like) can be listed and copied, but not decoded."""
+    return BY_NAME.get(dtype.name) or DType(dtype.name, "packed", 2 if dtype.name == "bits16" else 1)
+
+
+def view(base: Tensor, offset: int, size: Any, stride: Any, dtype: DType | None = None) -> Tensor:
+    start = base.offset + offset
+    return Tensor(
+        dtype or base.dtype, tuple(size), base.storage, start, tuple(stride), base.device, None, base.big_endian
+    )
+
+
+def unreadable(dtype: DType, shape: tuple[int, ...], problem: str) -> Tensor:
+    """A tensor that is listed with the others, and refused when it is read."""
+
+    def refuse() -> Iterator[Bytes]:
+        raise UnsupportedError(problem)
+
+    return Tensor.computed(dtype, shape, refuse)
+
+
+def _tensor_v2(
+    base: Tensor, offset: int, size: Any, stride: Any, _grad: Any, _hooks: Any = None, flags: Any = None
+) -> Tensor:
+    tensor = view(base, offset, size, stride)
+    return _with_flags(tensor, flags) if flags else tensor
+
+
+def _tensor_v3(
+    base: Tensor, offset: int, size: Any, stride: Any, _grad: Any, _hooks: Any, dtype: Reference, flags: Any = None
+) -> Tensor:
+    tensor = view(base, offset, size, stride, named_dtype(dtype))
+    return _with_flags(tensor, flags) if flags else tensor
+
+
+def _with_flags(stored: Tensor, flags: dict[str, bool]) -> Tensor:
+    """torch negates and conjugates lazily, so the stored bytes are not the values."""
+    negate, conjugate = bool(flags.get("neg")), bool(flags.get("conj")) and stored.dtype.kind == "complex"
+    if not (negate or conjugate):
+        return stored
+
+    def produce() -> Iterator[Bytes]:
+        from nnconvert._model.arrays import array_bytes, array_chunks
+
+        if stored.dtype.kind == "bool":
+            raise UnsupportedError("a bool tensor is marked as negated, which has no meaning.")
+        for values in array_chunks(stored):
+            values = values.conj() if conjugate else values
+            yield array_bytes(-values if negate else values)
+
+    return replace(Tensor.computed(stored.dtype, stored.shape, produce), device=stored.device)
+
+
+def _quantized(base: Tensor, offset: int, size: Any, stride: Any, params: Any, *_: Any) -> Tensor:
+    tensor = view(base, offset, size, stride)
+    _scheme, scale, zero_point, *per_channel = params
+    if not per_channel:
+        tensor.quantization = Quantization(float(scale), float(zero_point))
+        return tensor
+    axis = range(len(tensor.shape))[per_channel[0]]
+    scales, zero_points = (_per_channel(values, tensor.shape[axis]) for values in (scale, zero_point))
+    tensor.quantization = Quantization(scales, zero_points, axis)
+    return tensor
+
+
+def _per_channel(values: Tensor | list[float], channels: int) -> Tensor:
+    if isinstance(values, list):  # as torch 1.3 and 1.4 wrote them
+        import numpy as np
+
+        from nnconvert._model.arrays import from_array
+
+        values = from_array(np.fromiter(values, np.float64))
+    if values.shape != (channels,) or values.dtype.kind not in ("float", "int"):
+        raise ValueError("one scale and one zero point for each channel")
+    return values
+
+
+def _parameter(tensor: Any, requires_grad: bool = True, *_: Any) -> Any:
+    if isinstance(tensor, Tensor):
+        tensor.requires_grad = bool(requires_grad)
+    return tensor
+
+
+def _meta(dtype: Reference, size: Any, *_: Any) -> Tensor:
+    return Tensor(named_dtype(dtype), tuple(size), None, device="meta")
+
+
+def _from_device(data: Tensor, dtype: Reference, device: str | Record, *_: Any) -> Tensor:
+    """XLA and its like save a copy on the CPU, and widen bfloat16 if that copy is a numpy array."""
+    if data.dtype != named_dtype(dtype):
+        from nnconvert._model.cast import cast
+
+        data = cast(data, named_dtype(dtype))
+    return replace(data, device=device if isinstance(device, str) else None)
+
+
+def _wrapper_subclass(kind: Reference, dtype: Reference, size: Any, *_: Any) -> Tensor:
+    problem = (
+        f"a tensor is a {kind.name}, whose values only that class can compute. "
+        "Load it with its library, and save plain tensors."
+    )
+    return unreadable(named_dtype(dtype), tuple(size), problem)
+
+
+def restore_variable(target: Record | Tensor, state: Any) -> Tensor:
+    """Until 0.4 a Variable or Parameter got its flags, and at first its data too, as its state."""
+    tensor, requires_grad = (state[0], state[3]) if len(state) == 5 else (target, state[0])
+    if not isinstance(tensor, Tensor):
+        raise TypeError("a variable holds a tensor")
+    is_parameter = tensor.requires_grad is not None if target is tensor else target_name(target) == "Parameter"
+    tensor.requires_grad = bool(requires_grad) if is_parameter else None
+    return tensor
+
+
+def target_name(target: Record | Tensor) -> str:
+    return target.class_name.rpartition(".")[2] if isinstance(target, Record) else ""
+
+
+VARIABLES = (Reference("torch.nn.parameter", "Parameter"), Reference("torch.autograd.variable", "Variable"))
+_REBUILDERS: dict[str, Callable[..., Any]] = {
+    "_rebuild_tensor": view,
+    "_rebuild_tensor_v2": _tensor_v2,
+    "_rebuild_tensor_v3": _tensor_v3,
+    "_rebuild_qtensor": _quantized,
+    "_rebuild_sparse_tensor": sparse_tensor,
+    "_rebuild_sparse_csr_tensor": sparse_tensor,
+    "_rebuild_parameter": _parameter,
+    "_rebuild_parameter_v2": _parameter,
+    "_rebuild_parameter_with_state": _parameter,
+    "_rebuild_meta_tensor_no_storage": _meta,
+    "_rebuild_xla_tensor": _from_device,
+    "_rebuild_device_tensor_from_numpy": _from_device,
+    "_rebuild_device_tensor_from_cpu_tensor": _from_device,
+    "_rebuild_wrapper_subclass": _wrapper_subclass,
+}
+CALLS: dict[Reference, Callable[..., Any]] = {
+    **{Reference("torch._utils", name): rebuild for name, rebuild in _REBUILDERS.items()},
+    VARIABLES[0]: _parameter,
+    VARIABLES[1]: lambda tensor, *_: tensor,
+    Reference("torch.serialization", "_get_layout"): lambda name: Reference("torch", name.removeprefix("torch.")),
+}

@@ -1,0 +1,333 @@
+"""Runs a pickle's opcodes within limits. What the pickle would call or import is left to a Builder."""
+
+import codecs
+from collections.abc import Callable, Iterable
+from functools import partial
+from mmap import mmap
+from struct import Struct
+from struct import error as struct_error
+from typing import Any, Protocol
+
+from nnconvert import _limits
+from nnconvert._errors import UnreadableError, damaged, truncated
+from nnconvert._model.record import Record, Reference
+
+_U8, _U16, _U32, _U64, _I32, _F64 = map(Struct, ("<B", "<H", "<I", "<Q", "<i", ">d"))
+_BATCH, _OPCODES_AN_OBJECT, _SETUP_COST = 96, 3, 30
+_LARGE_BYTES = 4096
+_TEXT_BOOLEANS = {b"00": False, b"01": True}
+
+
+class Builder(Protocol):
+    budget: "Budget"
+
+    def name(self, module: str, name: str) -> Reference: ...
+
+    def call(self, maker: Any, args: tuple[Any, ...]) -> Any: ...
+
+    def build(self, target: Any, state: Any) -> Any:
+        """Gives `target` its state. What this returns stands for it from now on."""
+
+    def leave_in_file(self, before: list[Any], start: int, length: int) -> object | None:
+        """A stand-in for a long byte string in a mapped file, if the values `before` it show that it is an array's data."""
+
+
+class Budget:
+    """Counts the work that a few opcodes can multiply by referring to one large value again and again."""
+
+    def __init__(self) -> None:
+        self._objects = self._bytes = 0
+        self._keys_by_hash: dict[int, set[object]] = {}
+
+    def spend(self, objects: int) -> None:
+        self._objects += objects
+        _limits.RECORDS.check(self._objects)
+
+    def spend_bytes(self, count: int, earned: int) -> None:
+        self._bytes += count
+        _limits.INFLATED_BYTES.check(self._bytes - earned)
+
+    def keys(self, keys: list[Any]) -> list[Any]:
+        """Passes keys or set members that are cheap to hash and to tell apart."""
+        for key in keys:
+            if type(key) is not str and not (type(key) is int and key.bit_length() < 61):
+                self._check_key(key)
+        return keys
+
+    def _check_key(self, key: object) -> None:
+        parts = [key]
+        for part in parts:
+            if isinstance(part, tuple | frozenset):
+                _limits.KEY_PARTS.check(len(parts) + len(part))
+                parts += part
+        self.spend(len(parts))
+        alike = self._keys_by_hash.setdefault(hash(key), set())
+        alike.add(key)
+        _limits.KEYS_ALIKE.check(len(alike))
+
+
+class _StopError(Exception):
+    pass
+
+
+class Unpickler:
+    """Each opcode's handler takes the position after the opcode, and returns that of the next."""
+
+    def __init__(self, data: bytes | mmap, builder: Builder) -> None:
+        self.data, self.builder, self.budget = data, builder, builder.budget
+        self.budget.spend(_SETUP_COST)
+        self.by_opcode = self.handlers()
+
+    def load(self, position: int, persistent: Callable[[Any], Any] | None = None) -> tuple[Any, int]:
+        """The value of the pickle at `position`, and where it ends. `persistent` resolves its persistent ids."""
+        self.resolve = persistent or _no_persistent_ids
+        self.stack: list[Any] = []
+        self.marks: list[int] = []
+        self.memo: dict[int, Any] = {}  # not a list: the file chooses the indices
+        self.built: dict[Record, Any] = {}
+        data, by_opcode = self.data, self.by_opcode
+        try:
+            while True:
+                for _ in range(_BATCH):
+                    position = by_opcode[data[position]](position + 1)
+                self.budget.spend(_BATCH // _OPCODES_AN_OBJECT)
+        except _StopError:
+            self.budget.spend(1)
+            self.memo.clear()
+            return self.stack.pop(), position + 1
+        except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError, struct_error) as error:
+            if isinstance(error, IndexError | struct_error) and position + _U64.size >= len(data):
+                raise truncated("a pickle") from None
+            raise damaged(f"its pickle makes no sense at byte {position:,}") from error
+
+    def handlers(self) -> dict[int, Callable[[int], int]]:
+        number, sized, line, blob, constant = (
+            partial(partial, handler) for handler in (self.number, self.sized, self.line, self.blob, self.constant)
+        )
+        marked = partial(partial, self.marked)
+        by_opcode: dict[str, Callable[[int], int]] = {
+            "\x80": lambda at: at + 1,  # PROTO
+            "\x95": lambda at: at + 8,  # FRAME
+            ".": self.stop, "(": self.mark, "0": self.pop, "1": self.pop_mark, "2": self.duplicate,
+            "N": constant(None), "\x88": constant(True), "\x89": constant(False), ")": constant(()),
+            "K": self.small_int, "M": number(_U16), "J": number(_I32), "G": number(_F64),
+            "\x8a": sized(_U8, _integer), "\x8b": sized(_U32, _integer),
+            "I": line(_text_integer), "L": line(_text_integer), "F": line(float),
+            "X": self.text, "\x8c": sized(_U8, _text), "\x8d": sized(_U64, _text),
+            "V": line(lambda text: text.decode("raw-unicode-escape")),
+            "U": sized(_U8, _python2_string), "T": blob(_U32, _python2_string),
+            "S": line(lambda quoted: _python2_string(codecs.escape_decode(quoted[1:-1])[0])),
+            "C": sized(_U8, bytes), "B": blob(_U32, bytes), "\x8e": blob(_U64, bytes), "\x96": blob(_U64, bytearray),
+            "]": partial(self.empty, list), "}": partial(self.empty, dict), "\x8f": self.empty_set,
+            "t": marked(tuple), "l": marked(list), "d": marked(lambda items: self.fill({}, items)),
+            "\x91": marked(lambda items: frozenset(self.budget.keys(items))),
+            "\x85": partial(self.tuple_of, 1), "\x86": partial(self.tuple_of, 2), "\x87": partial(self.tuple_of, 3),
+            "a": partial(self.add_last, self.extend, 1), "e": partial(self.add_marked, self.extend),
+            "s": partial(self.add_last, self.fill, 2), "u": partial(self.add_marked, self.fill),
+            "\x90": partial(self.add_marked, lambda target, items: set.update(target, self.budget.keys(items))),
+            "q": self.put_short, "r": self.put_long, "p": self.put_text, "\x94": self.memoize,
+            "h": self.get_short, "j": self.get_long, "g": self.get_text,
+            "c": self.name, "\x93": self.name_from_stack,
+            "R": self.call, "\x81": self.call, "\x92": self.call_with_keywords, "i": self.instance,
+            "o": marked(lambda items: self.builder.call(items[0], tuple(items[1:]))), "b": self.build,
+            "Q": self.persistent, "P": line(lambda text: self.resolve(text.decode())),
+            "\x97": self.out_of_band,
+        }  # fmt: skip
+        return {ord(opcode): handler for opcode, handler in by_opcode.items()}
+
+    def stop(self, at: int) -> int:
+        if not self.stack:
+            raise ValueError("no value")
+        raise _StopError
+
+    def out_of_band(self, at: int) -> int:
+        raise UnreadableError("this pickle's data was kept in separate buffers. Save it without buffer_callback.")
+
+    def mark(self, at: int) -> int:
+        self.marks.append(len(self.stack))
+        return at
+
+    def take_from(self, first: int) -> list[Any]:
+        items = self.stack[first:]
+        del self.stack[first:]
+        return items
+
+    def pop(self, at: int) -> int:
+        (self.marks if self.marks[-1:] == [len(self.stack)] else self.stack).pop()
+        return at
+
+    def pop_mark(self, at: int) -> int:
+        self.take_from(self.marks.pop())
+        return at
+
+    def duplicate(self, at: int) -> int:
+        return self.constant(self.stack[-1], at)
+
+    def constant(self, value: object, at: int) -> int:
+        self.stack.append(value)
+        return at
+
+    def small_int(self, at: int) -> int:
+        self.stack.append(self.data[at])
+        return at + 1
+
+    def number(self, layout: Struct, at: int) -> int:
+        self.stack.append(layout.unpack_from(self.data, at)[0])
+        return at + layout.size
+
+    def span(self, length: Struct, at: int) -> tuple[int, int]:
+        start = at + length.size
+        end: int = start + length.unpack_from(self.data, at)[0]
+        if end > len(self.data):
+            raise truncated("a pickle")
+        return start, end
+
+    def text(self, at: int) -> int:
+        start, end = self.span(_U32, at)
+        self.stack.append(self.data[start:end].decode("utf-8", "surrogatepass"))
+        return end
+
+    def sized(self, length: Struct, convert: Callable[[bytes], object], at: int) -> int:
+        start, end = self.span(length, at)
+        self.stack.append(convert(self.data[start:end]))
+        return end
+
+    def blob(self, length: Struct, convert: Callable[[bytes], object], at: int) -> int:
+        start, end = self.span(length, at)
+        is_large = end - start >= _LARGE_BYTES and isinstance(self.data, mmap)
+        if is_large and (lazy := self.builder.leave_in_file(self.stack[-2:], start, end - start)):
+            return self.constant(lazy, end)
+        return self.sized(length, convert, at)
+
+    def read_line(self, at: int) -> tuple[bytes, int]:
+        end = self.data.find(b"\n", at)
+        if end < 0:
+            raise truncated("a pickle")
+        return self.data[at:end].removesuffix(b"\r"), end + 1
+
+    def line(self, convert: Callable[[bytes], object], at: int) -> int:
+        text, end = self.read_line(at)
+        return self.constant(convert(text), end)
+
+    def empty(self, kind: type, at: int) -> int:
+        self.stack.append(kind())
+        return at
+
+    def empty_set(self, at: int) -> int:
+        self.budget.spend(1)  # it takes the memory of four lists
+        return self.empty(set, at)
+
+    def marked(self, make: Callable[[list[Any]], object], at: int) -> int:
+        self.stack.append(make(self.take_from(self.marks.pop())))
+        return at
+
+    def tuple_of(self, length: int, at: int) -> int:
+        self.stack[-length:] = (tuple(self.stack[-length:]),)
+        return at
+
+    def add_last(self, add: Callable[[Any, list[Any]], object], count: int, at: int) -> int:
+        items = self.take_from(-count)
+        add(self.stack[-1], items)
+        return at
+
+    def add_marked(self, add: Callable[[Any, list[Any]], object], at: int) -> int:
+        items = self.take_from(self.marks.pop())
+        add(self.stack[-1], items)
+        return at
+
+    def extend(self, target: Any, items: Iterable[Any]) -> None:
+        list.extend(target.elements if type(target) is Record else target, items)
+
+    def fill(self, target: Any, items: list[Any]) -> object:
+        pairs = zip(self.budget.keys(items[::2]), items[1::2], strict=True)
+        dict.update(target.items if type(target) is Record else target, pairs)
+        return target
+
+    def put_short(self, at: int) -> int:
+        self.memo[self.data[at]] = self.stack[-1]
+        return at + 1
+
+    def put_long(self, at: int) -> int:
+        self.memo[_U32.unpack_from(self.data, at)[0]] = self.stack[-1]
+        return at + 4
+
+    def put_text(self, at: int) -> int:
+        index, end = self.read_line(at)
+        self.memo[int(index[:18])] = self.stack[-1]
+        return end
+
+    def memoize(self, at: int) -> int:
+        self.memo[len(self.memo)] = self.stack[-1]
+        return at
+
+    def get(self, index: int, end: int) -> int:
+        value = self.memo[index]
+        self.stack.append(self.built.get(value, value) if type(value) is Record else value)
+        return end
+
+    def get_short(self, at: int) -> int:
+        return self.get(self.data[at], at + 1)
+
+    def get_long(self, at: int) -> int:
+        return self.get(_U32.unpack_from(self.data, at)[0], at + 4)
+
+    def get_text(self, at: int) -> int:
+        index, end = self.read_line(at)
+        return self.get(int(index[:18]), end)
+
+    def name(self, at: int) -> int:
+        module, at = self.read_line(at)
+        name, end = self.read_line(at)
+        return self.constant(self.builder.name(module.decode(), name.decode()), end)
+
+    def name_from_stack(self, at: int) -> int:
+        return self.constant(self.builder.name(*self.take_from(-2)), at)
+
+    def call(self, at: int) -> int:
+        args = self.stack.pop()
+        self.stack[-1] = self.builder.call(self.stack[-1], args)
+        return at
+
+    def call_with_keywords(self, at: int) -> int:
+        maker, args, keywords = self.take_from(-3)
+        self.budget.spend(len(args))
+        return self.constant(self.builder.call(maker, (*args, keywords) if keywords else args), at)
+
+    def instance(self, at: int) -> int:
+        args = tuple(self.take_from(self.marks.pop()))
+        end = self.name(at)
+        return self.call(self.constant(args, end))
+
+    def build(self, at: int) -> int:
+        target, state = self.take_from(-2)
+        result = self.builder.build(target, state)
+        if result is not target:
+            self.built[target] = result
+        return self.constant(result, at)
+
+    def persistent(self, at: int) -> int:
+        self.stack[-1] = self.resolve(self.stack[-1])
+        return at
+
+
+def _integer(data: bytes) -> int:
+    _limits.INTEGER_BYTES.check(len(data))
+    return int.from_bytes(data, "little", signed=True)
+
+
+def _text_integer(text: bytes) -> int:
+    _limits.INTEGER_BYTES.check(len(text))
+    return _TEXT_BOOLEANS[text] if text in _TEXT_BOOLEANS else int(text.removesuffix(b"L"))
+
+
+def _text(data: bytes) -> str:
+    return data.decode("utf-8", "surrogatepass")
+
+
+def _python2_string(data: bytes) -> str:
+    """It may be text or raw data, and the same encoding gives the bytes back."""
+    return data.decode("utf-8", "surrogateescape")
+
+
+def _no_persistent_ids(identity: Any) -> Any:
+    raise TypeError("no persistent id belongs here")
