@@ -38,3 +38,5 @@ WRAPPERS = Limit(3, "archives inside one another")
 KEYS_ALIKE = Limit(64, "dictionary keys with one hash")
 INTEGER_BYTES = Limit(1024, "bytes in one integer")
 CLASS_NAME = Limit(1000, "characters in one class name")
+# Shared modules run at each of their places, so a small file can spell a huge graph.
+GRAPH_NODES = Limit(100_000, "layers or operators in one graph")

@@ -1,0 +1,92 @@
+"""From a stored module tree to a graph of ONNX operators. It reads no weights, and imports neither numpy nor onnx."""
+
+from collections.abc import Iterable, Sequence
+from importlib import import_module
+from typing import Protocol, cast
+
+from nnconvert._errors import UnsupportedError, UsageError, blaming
+from nnconvert._frontends.walk import Walk
+from nnconvert._layers.assemble import assemble
+from nnconvert._layers.builder import Builder
+from nnconvert._layers.errors import NeedsCodeError
+from nnconvert._layers.value import Data
+from nnconvert._model.checkpoint import Checkpoint
+from nnconvert._model.dtype import FLOAT16, FLOAT32, DType
+from nnconvert._model.graph import Graph
+from nnconvert._model.module import Module
+from nnconvert._model.tensor import Shape
+from nnconvert._wording import shape_text
+
+OPSETS = range(17, 29)
+_FRAMEWORKS = ("pytorch", "torch7", "bigdl")
+_WITHOUT_LAYERS = {
+    None: "is stored as weights only, with no layers",
+    "torchscript": "is a TorchScript or torch.export program, whose forward pass is code",
+    "onnx": "is an ONNX graph already",
+}
+
+
+class Frontend(Protocol):
+    """See walk.py."""
+
+    CLASS_NAMES: Iterable[str]
+
+    def check_supported(self, module: Module, name: str) -> None: ...
+
+    def lower_module(self, walk: Walk, module: Module, data: Data) -> Data: ...
+
+
+def lower(checkpoint: Checkpoint, input_shapes: Sequence[Shape], *, opset: int = 20, dtype: DType = FLOAT32) -> Graph:
+    """Raises NeedsCodeError before it looks at the shapes, and ShapeError where they do not fit."""
+    _check_arguments(input_shapes, opset, dtype)
+    root = checkpoint.module
+    with blaming(checkpoint.path):
+        check_supported(root)
+        b = Builder(root, opset, dtype)
+        walk = Walk(b, _frontend(root.framework).lower_module)
+        inputs = tuple(b.add_input(tuple(shape)) for shape in input_shapes)
+        outputs = walk.values(walk.run("", root, inputs[0] if len(inputs) == 1 else inputs))
+        if not outputs:
+            raise b.unsupported("it gives no output")
+        return assemble(b, outputs, walk.runs)
+
+
+def check_supported(module: Module, name: str = "") -> None:
+    """Raises NeedsCodeError unless the file determines this module's whole forward pass. It needs no input shape."""
+    if module.framework in _WITHOUT_LAYERS:
+        raise NeedsCodeError(name, module, _WITHOUT_LAYERS[module.framework])
+    for _ in module.named_modules():  # refuses a tree past the limits, so that frontends may recurse
+        pass
+    _frontend(module.framework).check_supported(module, name)
+
+
+def exportable_parts(module: Module) -> list[str]:
+    """The names of the largest sub-modules that pass `check_supported`; just '' if the whole does."""
+    parts: list[str] = []
+    for name, part in module.named_modules():
+        if parts and (not parts[-1] or name.startswith(f"{parts[-1]}.")):
+            continue
+        try:
+            check_supported(part, name)
+        except UnsupportedError:
+            continue
+        parts.append(name)
+    return parts
+
+
+def supported_layers() -> dict[str, list[str]]:
+    return {framework: sorted(_frontend(framework).CLASS_NAMES) for framework in _FRAMEWORKS}
+
+
+def _frontend(framework: str | None) -> Frontend:
+    return cast(Frontend, import_module(f"nnconvert._frontends.{framework}"))
+
+
+def _check_arguments(input_shapes: Sequence[Shape], opset: int, dtype: DType) -> None:
+    if opset not in OPSETS:
+        raise UsageError(f"cannot write opset {opset}. Give --opset {OPSETS[0]} to {OPSETS[-1]}.")
+    if dtype not in (FLOAT32, FLOAT16):
+        raise UsageError(f"an ONNX export computes in f32 or f16, not {dtype}. Give one of those as --dtype.")
+    for shape in input_shapes:
+        if min(shape, default=1) < 1:
+            raise UsageError(f"the input shape {shape_text(shape)} has a size below 1.")

@@ -1,0 +1,91 @@
+"""Turns what a Builder collected into a Graph, now that it is known which input axes stayed free."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from nnconvert._layers.builder import Builder, Place
+from nnconvert._layers.size import Dim, InputAxis, Size, free_axes, known, samples
+from nnconvert._layers.value import Value
+from nnconvert._model.dtype import INT64
+from nnconvert._model.graph import Graph, Layer, Node, Port, Window
+
+
+class Run(NamedTuple):
+    """A Layer whose ports are not settled yet."""
+
+    place: Place
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    multiply_adds: int
+    window: Window | None
+
+
+def assemble(b: Builder, outputs: Sequence[Value], runs: Sequence[Run]) -> Graph:
+    names = _name_outputs(b, outputs)
+    symbols = _symbols(b.inputs)
+
+    def declared(dim: Dim) -> int | str | None:
+        if isinstance(dim, Size) and dim.input_axis in symbols:
+            return symbols[dim.input_axis]
+        return known(dim)
+
+    def port(value: Value, name: str | None = None) -> Port:
+        name = name or names.get(value.name, value.name)
+        dtype, axes = value.element.dtype or b.dtype, tuple(map(declared, value.shape))
+        return Port(name, dtype, samples(value.shape), axes, value.element.index_range)
+
+    layers = [
+        Layer(*run.place, tuple(map(port, run.inputs)), tuple(map(port, run.outputs)), run.multiply_adds, run.window)
+        for run in runs
+    ]
+    results = [port(value, f"output{index}") for index, value in enumerate(outputs)]
+    nodes = [_renamed(node, names) for node in _fold_fixed_sizes(b)]
+    needed = {port.name for ports in (results, *(layer.outputs for layer in layers)) for port in ports}
+    nodes = _needed_nodes(nodes, needed)
+    constants = {name: tensor for name, tensor in b.constants.items() if name in needed}
+    return Graph(b.opset, [port(value) for value in b.inputs], results, nodes, constants, layers, b.notes)
+
+
+def _name_outputs(b: Builder, outputs: Sequence[Value]) -> dict[str, str]:
+    """New names for the values that become outputs. One that cannot be renamed is copied."""
+    computed = {name for node in b.nodes for name in node.outputs}
+    names: dict[str, str] = {}
+    for index, value in enumerate(outputs):
+        if value.name in names or value.name not in computed:
+            value = b.emit("Identity", value)
+        names[value.name] = f"output{index}"
+    return names
+
+
+def _symbols(inputs: Sequence[Value]) -> dict[InputAxis, str]:
+    """A distinct name for each free axis."""
+    symbols: dict[InputAxis, str] = {}
+    for value in inputs:
+        for axis in sorted(free_axes(*value.shape) - symbols.keys(), key=lambda axis: (not axis.role, axis.axis)):
+            name = axis.role or ("batch" if axis.axis == 0 and value.rank > 1 else "")
+            symbols[axis] = name if name and name not in symbols.values() else f"{value.name}_axis{axis.axis}"
+    return symbols
+
+
+def _fold_fixed_sizes(b: Builder) -> list[Node]:
+    fixed = {name: dims for name, dims in b.runtime_sizes.items() if not free_axes(*dims)}
+    for name, dims in fixed.items():
+        b.constants[name] = b.literal_tensor(INT64, (len(dims),), samples(dims))
+    return [node for node in b.nodes if node.outputs[0] not in fixed]
+
+
+def _renamed(node: Node, names: dict[str, str]) -> Node:
+    def rename(values: Iterable[str]) -> tuple[str, ...]:
+        return tuple(names.get(value, value) for value in values)
+
+    return node._replace(inputs=rename(node.inputs), outputs=rename(node.outputs))
+
+
+def _needed_nodes(nodes: list[Node], needed: set[str]) -> list[Node]:
+    """Also adds to `needed` all that those nodes read."""
+    kept = []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+            kept.append(node)
+    return kept[::-1]

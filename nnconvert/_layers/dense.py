@@ -1,0 +1,48 @@
+"""Fully connected layers and lookup tables."""
+
+from nnconvert._layers import arithmetic, expect
+from nnconvert._layers.builder import Builder
+from nnconvert._layers.size import product, sample
+from nnconvert._layers.value import Value
+from nnconvert._model.dtype import INT64
+from nnconvert._model.tensor import Tensor
+
+_RENORM_EPS = 1e-7
+
+
+def linear(b: Builder, x: Value, weight: Tensor, bias: Tensor | None, prefix: str = "") -> Value:
+    """Over the last axis. `weight` is [out, in]; `prefix` goes before the constants' names."""
+    outputs, inputs = matrix_shape(b, weight, f"{prefix}weight")
+    expect.weight_shape(b, bias, f"{prefix}bias", (outputs,))
+    expect.size(b, x, -1, inputs)
+    shape = (*x.shape[:-1], outputs)
+    b.multiply_adds += sample(product(shape)) * inputs
+    matrix, offset = b.weight(weight, f"{prefix}weight"), bias and b.weight(bias, f"{prefix}bias")
+    if x.rank == 2:
+        return b.emit("Gemm", x, matrix, offset, shape=shape, transB=1)
+    # A Transpose node, which runtimes fold, lets the weight stream as stored and stay tied.
+    y = b.emit("MatMul", x, b.emit("Transpose", matrix, shape=(inputs, outputs), perm=[1, 0]), shape=shape)
+    return b.emit("Add", y, offset) if offset else y
+
+
+def lookup(
+    b: Builder, x: Value, weight: Tensor, first_index: int = 0, max_norm: float | None = None, norm_type: float = 2
+) -> Value:
+    """The rows of `weight` that `x` names. Rows whose norm is above `max_norm` are scaled down to it."""
+    count, width = matrix_shape(b, weight, "weight")
+    indices = b.indices(x, first_index, first_index + count - 1)
+    if first_index:
+        indices = arithmetic.binary(b, "Sub", indices, first_index, INT64)
+    rows = b.emit("Gather", b.weight(weight, "weight"), indices, shape=(*x.shape, width), axis=0)
+    if max_norm is None:
+        return rows
+    norms = arithmetic.vector_norm(b, rows, -1, norm_type)
+    shrink = arithmetic.divide(b, max_norm, arithmetic.add(b, norms, _RENORM_EPS))
+    factors = arithmetic.where(b, arithmetic.compare(b, "Greater", norms, max_norm), shrink, 1)
+    return arithmetic.multiply(b, rows, factors)
+
+
+def matrix_shape(b: Builder, weight: Tensor, role: str) -> tuple[int, int]:
+    if len(weight.shape) != 2 or not weight.numel:
+        raise b.unsupported(f"its {role} is no matrix")
+    return weight.shape[0], weight.shape[1]
