@@ -33,6 +33,8 @@ HEADER_BYTES = Limit(100_000_000, "bytes in a header or index")
 EXPANDED_BYTES = Limit(16 << 30, "bytes declared by a tensor beyond those that it stores")
 # Structure is inflated into memory; tensor data is streamed and needs no such limit.
 INFLATED_BYTES = Limit(512 << 20, "bytes of inflated structure")
+# A whole file in gzip or zip may inflate past that, to disk, while it compresses no better than weights can.
+INFLATION = Limit(100, "inflated bytes for each compressed byte")
 WRAPPERS = Limit(3, "archives inside one another")
 # Python hashes numbers and tuples predictably, so chosen keys can make a dict quadratic.
 KEYS_ALIKE = Limit(64, "dictionary keys with one hash")

@@ -37,8 +37,8 @@ def read_contents(path: Path, weight_file: Path | None = None) -> Contents:
         raise UsageError("--weights names a BigDL model's weight file, and this is no BigDL model. Leave it out.")
 
 
-def read_source(source: Source) -> Contents:
-    for name in READERS:
+def read_source(source: Source, readers: tuple[str, ...] = READERS) -> Contents:
+    for name in readers:
         contents: Contents | None = import_module(f"nnconvert._formats.{name}").read(source)
         if contents is not None:
             return contents

@@ -1,0 +1,75 @@
+"""Tells a file that is no model what it is, and its user what to do."""
+
+import re
+
+from nnconvert._errors import UnreadableError
+from nnconvert._model.source import Source
+
+_DOWNLOAD = "Download the model again, from its direct link."
+_NAME_THE_MODEL = "Name the file with the weights."
+_UNPACK = "Unpack it, then name the model file."
+_TENSORFLOW = "nnconvert does not read TensorFlow or Keras files. Convert it to ONNX first, with tf2onnx."
+_TENSORFLOW_TABLE_END = bytes.fromhex("57fb808b247547db")
+_TEXT_START = rb"(?:\xef\xbb\xbf)?\s*"
+
+# The first pattern that fits the start of the file decides.
+_SIGNATURES = (
+    (_TEXT_START + rb"version https://(git-lfs|hawser)", "a Git LFS pointer, not the model", "Run `git lfs pull`."),
+    (rb"(\.\./)*\.git/annex/|/annex/objects/", "a git-annex pointer, not the model", "Run `git annex get`."),
+    (rb"(\.\./)+blobs/[0-9a-f]+$", "a link that was copied as text, not the model", "Copy the file that it names."),
+    (_TEXT_START + rb"(<\?xml[^>]*>\s*)?<Error", "a server's XML error message, not the model", _DOWNLOAD),
+    (_TEXT_START + rb"(?i:<(!doctype|!--|html|head|body|meta|script|title|h1|div))", "an HTML web page", _DOWNLOAD),
+    (_TEXT_START + rb'\{\s*"(?i:error|message|detail|code|status)', "a server's JSON error message", _DOWNLOAD),
+    (_TEXT_START + rb"(\{\s*[\"}]|\[\s*[\"{\[])", "JSON text (a config?), with no weights", _NAME_THE_MODEL),
+    (rb"\x89HDF\r\n", "an HDF5 file, as Keras writes", _TENSORFLOW),
+    (rb"....TFL3", "a TensorFlow Lite (TFLite) model", _TENSORFLOW),
+    (rb"\x08\x01\x12.{1,5}\n.{0,900}serve", "a TensorFlow SavedModel", _TENSORFLOW),
+    (rb"\n.{1,3}\n.{1,200}?\x12(\x0bPlaceholder|\x05Const)", "a TensorFlow graph", _TENSORFLOW),
+    (rb'model_checkpoint_path: "', "part of a TensorFlow checkpoint", _TENSORFLOW),
+    (rb"....ORTM", "an onnxruntime .ort file", "Use the .onnx file that it was made from."),
+    (rb"....ET\d\d", "an ExecuTorch program", "Use the checkpoint that it was made from."),
+    (rb"lmgg|fmgg|tjgg", "a GGML file, the format before GGUF", "Convert it to GGUF with llama.cpp."),
+    (rb"MATLAB \d", "a MATLAB file", "Save its arrays as npz."),
+    (rb"\x89PNG\r?\n", "a PNG image, not a model", _NAME_THE_MODEL),
+    (rb"\xff\xd8\xff", "a JPEG image, not a model", _NAME_THE_MODEL),
+    (rb"GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*", "an image, not a model", _NAME_THE_MODEL),
+    (rb"%PDF-", "a PDF document, not a model", _NAME_THE_MODEL),
+    (rb"\x7fELF|MZ\x90\0", "a program, not a model", _NAME_THE_MODEL),
+    (rb"7z\xbc\xaf\x27\x1c", "a 7-Zip archive", _UNPACK),
+    (rb"Rar!\x1a\x07", "a RAR archive", _UNPACK),
+    (rb"\x28\xb5\x2f\xfd", "compressed with zstd", _UNPACK),
+    (rb"\0\x05\x16\x07", "a macOS AppleDouble side file, not the model", "Name the file without the leading `._`."),
+    (rb"\xef\xbf\xbd|\xc2\x80[\x02-\x05]", "a binary file that was damaged by being saved as text", _DOWNLOAD),
+)
+_FOLDER_SIGNATURES = (
+    (r"saved_model\.pb(txt)?", "a TensorFlow SavedModel"),
+    (r".*\.data-\d+-of-\d+", "a TensorFlow checkpoint"),
+    (r".*\.(h5|hdf5|keras)", "a Keras model"),
+    (r".*\.tflite", "a TensorFlow Lite model"),
+)
+
+
+def read(source: Source) -> None:
+    """Raises if the file is recognisably something else."""
+    if source.size == 0:
+        raise UnreadableError("the file is empty (0 bytes): its download or save never began. Get it again.")
+    if not source.head.strip(b"\0"):
+        raise UnreadableError(
+            f"it starts with nothing but zero bytes: space was reserved and never written. {_DOWNLOAD}"
+        )
+    for pattern, what, advice in _SIGNATURES:
+        if re.match(pattern, source.head, re.DOTALL):
+            raise UnreadableError(f"this is {what}. {advice}")
+    is_table = source.size >= 8 and source.read(source.size - 8, 8) == _TENSORFLOW_TABLE_END
+    if is_table or re.search(r"\.data-\d+-of-\d+$", source.shown_as.name):  # the data part has no mark but its name
+        raise UnreadableError(f"this is part of a TensorFlow checkpoint. {_TENSORFLOW}")
+    is_ascii_torch7 = re.match(rb"\d\r?\n", source.head)
+    if not is_ascii_torch7 and not re.search(rb"[\0-\x08\x0e-\x1a]", source.head):
+        start = source.head.decode(errors="replace").strip().partition("\n")[0].strip()[:60]
+        raise UnreadableError(f"this is a text file, not a model: it starts {start!r}. {_NAME_THE_MODEL}")
+
+
+def refuse_foreign_folder(names: list[str]) -> None:
+    for pattern, what in _FOLDER_SIGNATURES:
+        if any(re.fullmatch(pattern, name, re.IGNORECASE) for name in names):
+            raise UnreadableError(f"it holds {what}. {_TENSORFLOW}")

@@ -1,0 +1,77 @@
+"""A Hugging Face shard index: JSON whose `weight_map` gives each tensor's file."""
+
+import json
+from pathlib import Path
+
+from nnconvert import _limits
+from nnconvert._errors import UnreadableError, blaming, damaged
+from nnconvert._formats.detect import read_source
+from nnconvert._formats.neighbours import neighbour
+from nnconvert._model.checkpoint import Contents
+from nnconvert._model.source import Source
+from nnconvert._model.tensor import Tensor
+from nnconvert._wording import listing, plural
+
+_SHARD_READERS = ("safetensors", "pytorch", "foreign")
+
+
+def read(source: Source) -> Contents | None:
+    weight_map = _weight_map(source)
+    if weight_map is None:
+        return None
+    paths = {shard: neighbour(source.shown_as.parent, shard) for shard in dict.fromkeys(weight_map.values())}
+    if missing := [shard for shard, path in paths.items() if not path.is_file()]:
+        raise UnreadableError(
+            f"{len(missing)} of {plural(len(paths), 'shard')} missing: {listing(missing, 3)}. "
+            "Download the rest into the folder of the index."
+        )
+    by_path = {path: _read_shard(path) for path in dict.fromkeys(paths.values())}
+    tensors = {}
+    for name, shard in weight_map.items():
+        tensors[name] = by_path[paths[shard]].root.get(name)
+        if tensors[name] is None:
+            raise UnreadableError(
+                f"the index places {name!r} in {shard}, but it is missing there. "
+                "The index and the shards are from different saves; download them again."
+            )
+    shards = list(by_path.values())
+    unlisted = [n for s in shards for n, value in s.root.items() if isinstance(value, Tensor) and n not in tensors]
+    return Contents(
+        f"{shards[0].format}-shards",
+        tensors,
+        [source.shown_as, *by_path],
+        shards[0].writer,
+        metadata=shards[0].metadata,
+        references=list(dict.fromkeys(name for shard in shards for name in shard.references)),
+        notes=[f"the shards also hold {listing(unlisted)}, which the index does not list; left out"]
+        if unlisted
+        else [],
+    )
+
+
+def _weight_map(source: Source) -> dict[str, str] | None:
+    is_json = source.head.translate(None, b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b'{"')
+    if not is_json or source.size > _limits.HEADER_BYTES.most:
+        return None
+    text = source.read(0, source.size)
+    try:
+        weight_map = json.loads(text).get("weight_map")
+    except ValueError as error:
+        if b'"weight_map"' in text:
+            raise UnreadableError(
+                f"this shard index is cut off or is not valid JSON: {error}. Mend it there."
+            ) from None
+        return None
+    if weight_map is None:
+        return None
+    if not weight_map or not isinstance(weight_map, dict) or not all(isinstance(v, str) for v in weight_map.values()):
+        raise damaged("its weight_map is empty, or does not map names to files")
+    return weight_map
+
+
+def _read_shard(path: Path) -> Contents:
+    with blaming(path):
+        contents = read_source(Source(path), _SHARD_READERS)
+        if not isinstance(contents.root, dict):
+            raise UnreadableError("this shard holds no state dict. Check the file names in the index.")
+    return contents

@@ -1,0 +1,97 @@
+"""A model inside gzip, bzip2, xz, zip or tar. It is unpacked to a temporary file, which lives as long as its tensors."""
+
+import os
+import re
+import weakref
+from collections.abc import Iterable, Iterator
+from importlib import import_module
+from pathlib import Path, PurePosixPath
+
+from nnconvert import _limits
+from nnconvert._errors import UnreadableError, UsageError, damaged, truncated
+from nnconvert._formats.detect import read_source
+from nnconvert._formats.folders import model_files
+from nnconvert._formats.foreign import refuse_foreign_folder
+from nnconvert._formats.zip_archive import read_zip
+from nnconvert._model.checkpoint import Contents
+from nnconvert._model.source import CHUNK_BYTES, Source
+from nnconvert._model.storage import Bytes, FileStorage, Storage
+from nnconvert._wording import listing
+
+_COMPRESSIONS = {"gzip": rb"\x1f\x8b\x08", "bz2": rb"BZh[1-9]1AY", "lzma": rb"\xfd7zXZ\0"}
+
+
+class _Unpacked(Source):
+    def __init__(self, chunks: Iterable[Bytes], wrapper: Source) -> None:
+        import tempfile
+
+        self.depth: int = wrapper.depth + 1 if isinstance(wrapper, _Unpacked) else 1
+        self.packed_size: int = wrapper.packed_size if isinstance(wrapper, _Unpacked) else wrapper.size
+        _limits.WRAPPERS.check(self.depth)
+        try:
+            descriptor, name = tempfile.mkstemp(prefix="nnconvert-")
+            weakref.finalize(self, os.unlink, name)
+            with os.fdopen(descriptor, "wb") as file:
+                for chunk in chunks:
+                    file.write(chunk)
+                    if file.tell() > _limits.INFLATED_BYTES.most:
+                        _limits.INFLATION.check(file.tell() // self.packed_size)
+        except OSError as error:
+            raise UnreadableError(f"cannot unpack it: {error.strerror}. Set TMPDIR to a folder with room.") from None
+        super().__init__(Path(name), wrapper.shown_as)
+
+
+def read(source: Source) -> Contents | None:
+    for library, magic in _COMPRESSIONS.items():
+        if re.match(magic, source.head):
+            return read_source(_Unpacked(_decompressed(source, library), source))
+    if (members := read_zip(source)) is not None:
+        storages: dict[str, Storage] = {name: member.storage for name, member in members.items()}
+    elif source.head[257:262] == b"ustar":
+        storages = _tar_members(source)
+    else:
+        return None
+    model = storages[_model_name(list(storages))]
+    return read_source(_Unpacked(model.chunks(0, model.nbytes), source))
+
+
+def _decompressed(source: Source, library: str) -> Iterator[bytes]:
+    import lzma
+    import zlib
+
+    try:
+        with source.open() as packed, import_module(library).open(packed) as file:
+            while chunk := file.read(CHUNK_BYTES):
+                yield chunk
+    except EOFError:
+        raise truncated("its compressed data") from None
+    except (OSError, zlib.error, lzma.LZMAError) as error:
+        raise damaged(f"its compressed data is corrupt ({error})") from None
+
+
+def _tar_members(source: Source) -> dict[str, Storage]:
+    import tarfile
+
+    try:
+        with source.open() as file, tarfile.open(fileobj=file, mode="r:") as archive:
+            return {
+                m.name: FileStorage(source, m.offset_data, m.size) for m in archive if m.isfile() and not m.issparse()
+            }
+    except tarfile.TarError:
+        raise truncated("a tar archive") from None
+
+
+def _model_name(names: list[str]) -> str:
+    paths = {Path(name): name for name in names if not PurePosixPath(name).name.startswith(".")}  # macOS litter
+    models = model_files(paths)
+    models = [path for path in models if path.name != "training_args.bin"]
+    if any(path.name.endswith(".index.json") for path in models):
+        raise UsageError("this archive holds a model in shards. Unpack it, and name the folder.")
+    if len(models) > 1:
+        raise UsageError(f"this archive holds several models: {listing(models)}. Unpack it, and name one.")
+    if not models:
+        refuse_foreign_folder([path.name for path in paths])
+    if not models and len(paths) != 1:
+        held = f", only: {listing(list(paths))}" if paths else " (it is empty)"
+        raise UnreadableError(f"this archive holds no model file{held}. Get the file with the weights.")
+    return paths[(models or list(paths))[0]]

@@ -1,0 +1,37 @@
+"""Writes an .npz as a stream: a zip with one .npy member for each tensor."""
+
+import io
+import zipfile
+from collections.abc import Mapping
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+
+from nnconvert._errors import UnsupportedError
+from nnconvert._formats.stream import Track, named_chunks
+from nnconvert._formats.write_zip import add_member
+from nnconvert._model.tensor import Tensor
+
+_LONGEST_NAME_BYTES = 65_000
+
+
+def write_npz(path: Path, tensors: Mapping[str, Tensor], track: Track = iter) -> None:
+    headers = {name: _header(name, tensor) for name, tensor in tensors.items()}
+    with path.open("wb") as file, zipfile.ZipFile(file, "w") as archive:
+        for name, tensor in tensors.items():
+            chunks = chain([headers[name]], track(named_chunks(name, tensor)))
+            add_member(archive, f"{name}.npy", len(headers[name]) + tensor.nbytes, chunks)
+
+
+def _header(name: str, tensor: Tensor) -> bytes:
+    if tensor.dtype.name.startswith(("bfloat", "float8")):
+        raise UnsupportedError(
+            f"{name} is {tensor.dtype}, which npz cannot hold. Add --dtype f32, or use --safetensors."
+        )
+    if "\0" in name or len(name.encode()) > _LONGEST_NAME_BYTES:
+        raise UnsupportedError(f"{name[:80]} cannot name a member of an npz. Change it with --rename.")
+    header = io.BytesIO()
+    layout = {"descr": np.dtype(tensor.dtype.name).str, "fortran_order": False, "shape": tensor.shape}
+    np.lib.format.write_array_header_1_0(header, layout)
+    return header.getvalue()
