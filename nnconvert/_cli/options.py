@@ -72,6 +72,14 @@ def parse_input_shapes(texts: list[str] | None) -> list[tuple[int, ...]] | None:
     return [parse_sizes(text, "--input-shape") for text in texts] if texts else None
 
 
+def parse_renames(texts: list[str] | None) -> dict[str, str]:
+    """Each REGEX=NEW, split at its last '=', since a pattern may hold one."""
+    for text in texts or ():
+        if not text.rpartition("=")[0]:
+            raise UsageError(f"--rename takes REGEX=NEW, such as '^backbone\\.=encoder.', not {text!r}.")
+    return {pattern: new for pattern, _, new in (text.rpartition("=") for text in texts or ())}
+
+
 def open_and_report(
     file: Path,
     key: str | None = None,

@@ -12,6 +12,7 @@ from typing import NamedTuple, TextIO
 from nnconvert._wording import printable
 
 _PROGRESS_DELAY_SECONDS = 0.5
+_NARROWEST_COLUMN = 16
 _BAR_EIGHTHS = " ▏▎▍▌▋▊▉"
 
 
@@ -45,15 +46,31 @@ def print_text(text: str) -> None:
         sys.stdout.flush()
 
 
+def print_code(text: str, *, exact: bool) -> None:
+    """Prints source text with its tabs. With `exact`, a pipe gets every byte as it is, as `patch` needs."""
+    if exact and not sys.stdout.isatty():
+        with _reader_may_leave(sys.stdout):
+            sys.stdout.buffer.write(text.encode(errors="surrogateescape"))
+            sys.stdout.buffer.flush()
+    else:
+        print_text("".join("\t".join(map(printable, line.split("\t"))) + "\n" for line in text.splitlines()))
+
+
 def screen_width() -> int:
     """The terminal's width. A pipe has room for anything."""
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
 
 
-def table(rows: Sequence[Sequence[Cell]], align: str) -> list[Line]:
-    """Pads columns, each as its '<' or '>' in `align` says. A rich Table takes a second for 1,000 rows."""
+def table(rows: Sequence[Sequence[Cell]], align: str, shrink: int | None = None) -> list[Line]:
+    """Pads columns, each as its '<' or '>' in `align` says. The column `shrink` is cut to fit the terminal.
+
+    A rich Table would take a second for 1,000 rows.
+    """
     sizes = [[cell_width(cell) for cell in row] for row in rows]
     widths = [max(column) for column in zip(*sizes, strict=True)]
+    if shrink is not None and (excess := sum(widths) + 2 * (len(widths) - 1) - screen_width()) > 0:
+        room = max(widths[shrink] - excess, _NARROWEST_COLUMN)
+        return table([[_cut(c, room) if n == shrink else c for n, c in enumerate(row)] for row in rows], align)
     lines: list[Line] = []
     for row, row_sizes in zip(rows, sizes, strict=True):
         line: list[Cell] = []
@@ -105,6 +122,11 @@ def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
 
     with ExitStack() as cleanup:
         yield update
+
+
+def _cut(cell: Cell, room: int) -> Cell:
+    text, style = (cell, "") if isinstance(cell, str) else cell
+    return cell if cell_width(cell) <= room else Styled(f"{printable(text)[: room - 1]}…", style)
 
 
 def _write(stream: TextIO, lines: Iterable[Line]) -> None:

@@ -1,0 +1,113 @@
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from nnconvert._cli import options
+from nnconvert._cli.json_output import print_json
+from nnconvert._cli.terminal import Styled, print_lines, print_notes, progress_bar
+from nnconvert._errors import UsageError
+from nnconvert._wording import bytes_text, plural
+
+_FORMAT, _WEIGHTS, _ONNX = "Format", "Weights", "ONNX"
+
+
+def command(
+    file: Annotated[
+        Path | None, typer.Argument(metavar="[FILE]", help="The model. By default, the one in this folder.")
+    ] = None,
+    onnx: Annotated[bool, typer.Option("--onnx", help="A graph that runs, verified.", rich_help_panel=_FORMAT)] = False,
+    safetensors: Annotated[bool, typer.Option("--safetensors", help="The weights.", rich_help_panel=_FORMAT)] = False,
+    pth: Annotated[bool, typer.Option("--pth", help="A PyTorch state dict.", rich_help_panel=_FORMAT)] = False,
+    npz: Annotated[bool, typer.Option("--npz", help="numpy arrays.", rich_help_panel=_FORMAT)] = False,
+    out: Annotated[
+        str | None,
+        typer.Option("--output", "-o", metavar="OUT", help="A file or folder. By default, FILE with a new extension."),
+    ] = None,
+    dtype: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="Cast floats to f32, f16, bf16, f8_e4m3 or f8_e5m2.")
+    ] = None,
+    force: options.Force = False,
+    as_json: options.Json = False,
+    strip_prefix: Annotated[
+        list[str] | None, typer.Option(metavar="PREFIX", help="Remove this from names.", rich_help_panel=_WEIGHTS)
+    ] = None,
+    rename: Annotated[
+        list[str] | None, typer.Option(metavar="REGEX=NEW", help="Change names; repeatable.", rich_help_panel=_WEIGHTS)
+    ] = None,
+    tied: Annotated[
+        Literal["all", "first"],
+        typer.Option(case_sensitive=False, help="Which names of a tied tensor to write.", rich_help_panel=_WEIGHTS),
+    ] = "all",
+    max_shard_size: Annotated[
+        str | None, typer.Option(metavar="2GB", help="Write Hugging Face shards.", rich_help_panel=_WEIGHTS)
+    ] = None,
+    input_shape: options.InputShapes = None,
+    opset: Annotated[
+        int | None, typer.Option(metavar="N", help="Exactly this opset, from 17 up.", rich_help_panel=_ONNX)
+    ] = None,
+    reference: Annotated[
+        Path | None,
+        typer.Option(metavar="IO.npz", help="Compare with your own input0.. and output0..", rich_help_panel=_ONNX),
+    ] = None,
+    no_verify: Annotated[bool, typer.Option("--no-verify", help="Skip the comparison.", rich_help_panel=_ONNX)] = False,
+    device: options.Device = "cpu",
+    model: options.ModelSpec = None,
+    args: options.ModelArgs = None,
+    trust_code: options.TrustCode = False,
+    key: options.Key = None,
+    all_tensors: options.All = False,
+    module: options.SubModule = None,
+    match: options.Match = None,
+    weights: options.Weights = None,
+) -> None:
+    """Convert a model to ONNX, or its weights to safetensors, .pth or .npz.
+
+    Example: nnconvert export model.pth --safetensors --dtype bf16
+    """
+    from nnconvert._ops.export import export
+    from nnconvert._ops.export_paths import FORMATS, default_source, target_format
+    from nnconvert._ops.export_weights import WeightExport
+
+    chosen = [name for name, wanted in zip(FORMATS, (onnx, safetensors, pth, npz), strict=True) if wanted]
+    if len(chosen) > 1:
+        raise UsageError(f"--{chosen[0]} and --{chosen[1]} exclude each other. Export one at a time.")
+    to = target_format(chosen[0] if chosen else None, out)
+    if to == "onnx" and match:
+        raise UsageError("--match picks tensors, and a graph needs all of its own. Use --module for a part.")
+    if file is None:
+        file = default_source(Path(), to)
+        print_notes([f"exporting {file}"])
+    checkpoint = options.open_and_report(file, key, all_tensors, module, match, weights)
+    with progress_bar("Exporting") as progress:
+        result = export(
+            checkpoint,
+            out,
+            to=to,
+            dtype=dtype,
+            force=force,
+            progress=progress,
+            strip_prefix=strip_prefix or (),
+            rename=options.parse_renames(rename),
+            tied=tied,
+            max_shard_size=max_shard_size,
+            input_shapes=options.parse_input_shapes(input_shape),
+            opset=opset,
+            model=model,
+            args=args,
+            trust_code=trust_code,
+            reference=reference,
+            verify=not no_verify,
+            device=device,
+        )
+    print_notes(result.notes)
+    if as_json:
+        print_json(result)
+    elif isinstance(result, WeightExport):
+        shards = f" in {len(result.files) - 1} shards" if len(result.files) > 1 else ""
+        summary = f": {plural(result.tensors, 'tensor')}, {bytes_text(result.bytes)}{shards}"
+        print_lines([["wrote ", Styled(str(result.files[-1]), "bold"), summary]])
+    else:
+        from nnconvert._cli.export_onnx_view import show
+
+        show(result)

@@ -1,0 +1,101 @@
+"""The `export` command: checks its arguments, then hands over to the weights or the ONNX export."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nnconvert._errors import UsageError, blaming
+from nnconvert._model.dtype import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT16, FLOAT32, DType
+from nnconvert._ops.export_paths import output_path, target_format
+from nnconvert._ops.export_weights import WeightExport, WeightOptions, export_weights
+from nnconvert._ops.open import Model, PathLike, as_checkpoint
+from nnconvert._ops.progress import Progress
+
+if TYPE_CHECKING:
+    from nnconvert._ops.export_onnx import OnnxExport
+
+_DTYPES = {"f32": FLOAT32, "f16": FLOAT16, "bf16": BFLOAT16, "f8_e4m3": FLOAT8_E4M3, "f8_e5m2": FLOAT8_E5M2}
+_SIZE_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
+
+def export(
+    source: Model,
+    out: PathLike | None = None,
+    *,
+    to: str | None = None,
+    dtype: str | None = None,
+    force: bool = False,
+    progress: Progress | None = None,
+    strip_prefix: str | Sequence[str] = (),
+    rename: Mapping[str, str] | None = None,
+    tied: str = "all",
+    max_shard_size: int | str | None = None,
+    input_shapes: Sequence[Sequence[int]] | None = None,
+    opset: int | None = None,
+    model: str | None = None,
+    args: str | dict[str, Any] | list[Any] | None = None,
+    trust_code: bool = False,
+    reference: PathLike | None = None,
+    verify: bool = True,
+    device: str = "cpu",
+) -> "WeightExport | OnnxExport":
+    """Writes `source` as 'onnx', 'safetensors', 'pth' or 'npz': the format `to`, or that of `out`'s extension.
+
+    The other arguments are the command's flags. Those from `strip_prefix` to `max_shard_size` are for weights,
+    and those from `input_shapes` on are for ONNX.
+    """
+    to = target_format(to, out)
+    for_weights = {
+        "strip-prefix": strip_prefix,
+        "rename": rename,
+        "tied": tied != "all",
+        "max-shard-size": max_shard_size,
+    }
+    for_onnx = {"input-shape": input_shapes, "opset": opset, "model": model, "args": args, "reference": reference}
+    for option, value in (for_weights if to == "onnx" else for_onnx).items():
+        if value:
+            raise UsageError(f"--{option} does not apply to --{to}. Leave it out.")
+    if tied not in ("all", "first"):
+        raise UsageError(f"--tied takes all or first, not {tied!r}.")
+    if max_shard_size and to == "npz":
+        raise UsageError("npz has no shards. Use --safetensors, or leave --max-shard-size out.")
+    shard_bytes = None if max_shard_size is None else _parse_bytes(str(max_shard_size))
+    target_dtype = None if dtype is None else _parse_dtype(dtype)
+    checkpoint = as_checkpoint(source)
+    path = output_path(checkpoint.path, out, to, shard_bytes is not None)
+
+    with blaming(checkpoint.path):
+        if to != "onnx":
+            prefixes = [strip_prefix] if isinstance(strip_prefix, str) else strip_prefix
+            weights = WeightOptions(target_dtype, prefixes, rename or {}, tied == "first", shard_bytes)
+            return export_weights(checkpoint, path, to, weights, force=force, progress=progress)
+        from nnconvert._ops.export_onnx import OnnxOptions, export_onnx
+        from nnconvert._ops.model_code import ModelCode
+
+        options = OnnxOptions(
+            input_shapes=[tuple(shape) for shape in input_shapes] if input_shapes else None,
+            opset=opset,
+            dtype=target_dtype,
+            code=ModelCode(model, args, trust_code),
+            reference=None if reference is None else Path(reference),
+            verify=verify,
+            device=device,
+        )
+        return export_onnx(checkpoint, path, options, force=force, progress=progress)
+
+
+def _parse_dtype(text: str) -> DType:
+    """Also as torch and most training scripts spell it: float16, fp16."""
+    name = re.sub(r"^(torch\.)?(b?)(float|fp)", r"\2f", text.strip().lower()).replace("-", "_").removesuffix("fn")
+    if name not in _DTYPES:
+        raise UsageError(f"--dtype takes {', '.join(_DTYPES)}, not {text!r}.")
+    return _DTYPES[name]
+
+
+def _parse_bytes(text: str) -> int:
+    """GB counts in thousands and GiB in 1024s, as in transformers."""
+    parts = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
+    if not parts or (size := int(float(parts[1]) * (1024 if parts[3] else 1000) ** _SIZE_UNITS[parts[2] or ""])) < 1:
+        raise UsageError(f"--max-shard-size takes a size such as 2GB, 1.5GB or 500MiB, not {text!r}.")
+    return size

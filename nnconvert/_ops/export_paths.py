@@ -1,0 +1,70 @@
+"""What `export` reads and writes when it is not told."""
+
+import os
+from pathlib import Path
+
+from nnconvert._errors import UsageError
+from nnconvert._ops.open import PathLike
+from nnconvert._wording import listing
+
+FORMATS = ("onnx", "safetensors", "pth", "npz")
+_FORMAT_BY_SUFFIX = {f".{name}": name for name in FORMATS} | {".pt": "pth", ".bin": "pth", ".ckpt": "pth"}
+_OUTER_SUFFIXES = (".gz", ".bz2", ".xz", ".zip", ".index.json", ".tar")
+_WEIGHTS_ONLY_SUFFIXES = (".safetensors", ".npz", ".gguf")
+
+
+def target_format(to: str | None, out: PathLike | None) -> str:
+    implied = _FORMAT_BY_SUFFIX.get(Path(out or "").suffix.lower())
+    to = to.lower() if to else implied
+    if to is None or to not in FORMATS:
+        raise UsageError("name the format to write: --onnx, --safetensors, --pth or --npz, or -o with that extension.")
+    if implied not in (None, to) and Path(out or "").suffix.lower() == f".{implied}":
+        raise UsageError(f"--{to} does not fit the name {out}. Change one of them.")
+    return to
+
+
+def output_path(source: Path, out: PathLike | None, to: str, is_sharded: bool) -> Path:
+    """Beside `source` by default. In a folder, weights get the name that Hugging Face loaders look for."""
+    if out is None:
+        source = source.resolve() if source.name in ("", "..") else source
+        return source.with_name(f"{_stem(source)}.{to}")
+    path = Path(out)
+    is_folder = path.is_dir() or os.fspath(out).endswith(("/", os.sep))
+    if not is_folder and (not is_sharded or path.suffix.lower() in _FORMAT_BY_SUFFIX):
+        return path
+    if to == "safetensors":
+        return path / "model.safetensors"
+    return path / ("pytorch_model.bin" if is_sharded else f"{_stem(source)}.{to}")
+
+
+def default_source(folder: Path, to: str) -> Path:
+    """The one model file in `folder` that is not in the target format; of several, model.*, then best.*."""
+    from nnconvert._formats.folders import model_files, visible_entries
+
+    files = model_files(path for path in visible_entries(folder) if path.is_file())
+    files = [path for path in files if _FORMAT_BY_SUFFIX.get(path.suffix.lower()) != to]
+    if not files:
+        raise UsageError(f"this folder holds no model file to export. Name one: nnconvert export FILE --{to}")
+    for start in ("model.", "best."):
+        if named := [path for path in files if path.name.lower().startswith(start)]:
+            files = named
+            break
+    if to == "onnx" and len({_stem(path) for path in files}) == 1:  # a model, and an earlier export of its weights
+        files = [path for path in files if path.suffix.lower() not in _WEIGHTS_ONLY_SUFFIXES] or files
+    if len(files) > 1:
+        raise UsageError(
+            f"this folder holds several models: {listing([path.name for path in files], 8)}.\n"
+            f"Name one: nnconvert export {files[0].name} --{to}"
+        )
+    return files[0]
+
+
+def _stem(source: Path) -> str:
+    if source.is_dir():
+        return source.name
+    name = source.name
+    for suffix in _OUTER_SUFFIXES:
+        if name.lower().endswith(suffix):
+            name = name[: -len(suffix)]
+    ending = Path(name).suffix
+    return name.removesuffix(ending) if ending[1:2].isalpha() else name  # `model.5000` keeps its step

@@ -1,0 +1,157 @@
+"""Exports weights as safetensors, .pth or .npz, in one file or in Hugging Face shards."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from nnconvert._errors import UnsupportedError, UsageError
+from nnconvert._formats.output import Stage, staged_folder
+from nnconvert._formats.stream import Track
+from nnconvert._model.checkpoint import Checkpoint
+from nnconvert._model.dtype import DType
+from nnconvert._model.tensor import Tensor, find_ties
+from nnconvert._ops.progress import Meter, Progress
+from nnconvert._ops.rename import leftover_prefix, new_names
+from nnconvert._wording import listing, plural
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class WeightOptions:
+    dtype: DType | None
+    strip_prefix: Sequence[str]
+    rename: Mapping[str, str]
+    first_tied_only: bool
+    max_shard_bytes: int | None
+
+
+@dataclass(frozen=True)
+class WeightExport:
+    format: str
+    files: list[Path]  # shards first, then their index
+    key: str | None
+    tensors: int
+    bytes: int  # of all the files together
+    overflows: dict[str, int]  # for each tensor, how many values the new dtype could not hold
+    notes: list[str]
+
+
+def export_weights(
+    checkpoint: Checkpoint, out: Path, to: str, options: WeightOptions, *, force: bool, progress: Progress | None
+) -> WeightExport:
+    notes: list[str] = []
+    overflows: Counter[str] = Counter()
+    tensors = _writable(checkpoint, options, notes)
+    names = new_names(tensors, options.strip_prefix, options.rename, notes)
+    tensors = {names[name]: tensor for name, tensor in tensors.items()}
+    notes += leftover_prefix(tensors)
+    if options.dtype:
+        tensors = _cast(tensors, options.dtype, overflows)
+
+    shards = _split(tensors, out, options.max_shard_bytes)
+    is_safetensors = checkpoint.format.startswith("safetensors")
+    metadata = {k: v for k, v in checkpoint.contents.metadata.items() if is_safetensors and isinstance(v, str)}
+    meter = Meter(progress, sum(tensor.nbytes for tensor in tensors.values()))
+    with staged_folder(out.parent, force=force, inputs=checkpoint.contents.files) as stage:
+        paths = [stage.path(name) for name in shards]
+        if options.max_shard_bytes:
+            paths += _write_index(stage, out, shards, notes)
+        for path, shard in zip(paths, shards.values(), strict=False):
+            write_weights(path, to, shard, metadata, meter.track)
+    if overflows:
+        count = plural(overflows.total(), "value")
+        notes.append(f"overflow: {count} did not fit {options.dtype}, in {listing(list(overflows))}; bf16 holds more")
+    files = [out.with_name(path.name) for path in paths]
+    size = sum(file.stat().st_size for file in files)
+    return WeightExport(to, files, checkpoint.key, len(tensors), size, dict(overflows), notes)
+
+
+def write_weights(path: Path, to: str, tensors: Tensors, metadata: Mapping[str, str], track: Track) -> None:
+    if to == "safetensors":
+        from nnconvert._formats.write_safetensors import write_safetensors
+
+        write_safetensors(path, tensors, metadata, track)
+    elif to == "pth":
+        from nnconvert._formats.write_pth import write_pth
+
+        write_pth(path, tensors, track)
+    else:
+        from nnconvert._formats.write_npz import write_npz
+
+        write_npz(path, tensors, track)
+
+
+def _writable(checkpoint: Checkpoint, options: WeightOptions, notes: list[str]) -> Tensors:
+    tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if tensor.storage is not None}
+    if not tensors:
+        hint = f" It holds {listing(list(checkpoint.others))}: see --key and --all." if checkpoint.others else ""
+        raise UnsupportedError(f"it holds no tensors with values, so there are no weights to export.{hint}")
+    if without_data := [name for name in checkpoint.tensors if name not in tensors]:
+        notes.append(f"left out, as they were saved with no data (on the meta device): {listing(without_data)}")
+    for name, tensor in tensors.items():
+        if tensor.dtype.kind == "packed":
+            raise UnsupportedError(
+                f"{name} is {tensor.dtype}, a quantized or packed type that nnconvert cannot convert. "
+                "Use the model's F16 or F32 file, or pick other tensors with --match."
+            )
+        if tensor.dtype.kind == "quantized" and not options.dtype:
+            raise UnsupportedError(f"{name} is quantized ({tensor.dtype}). Add --dtype f32 to write its real values.")
+    if quantized := [name for name, tensor in tensors.items() if tensor.quantization]:
+        notes.append(f"quantized tensors are written as {options.dtype}: {listing(quantized)}")
+    if sparse := [name for name, tensor in tensors.items() if tensor.layout != "strided"]:
+        notes.append(f"sparse tensors are written dense: {listing(sparse)}")
+    if options.first_tied_only and (ties := find_ties(tensors)):
+        notes.append(f"left out: {listing([f'{name} (tied to {owner})' for name, owner in ties.items()], 3)}")
+        return {name: tensor for name, tensor in tensors.items() if name not in ties}
+    return tensors
+
+
+def _cast(tensors: Tensors, dtype: DType, overflows: Counter[str]) -> Tensors:
+    from nnconvert._model.cast import cast
+
+    def record(name: str, count: int) -> None:
+        overflows[name] += count
+
+    results: dict[Hashable, Tensor] = {}  # by place, so that ties survive
+    for name, tensor in tensors.items():
+        is_real = tensor.dtype.kind in ("float", "quantized")
+        results.setdefault(tensor.place, cast(tensor, dtype, partial(record, name)) if is_real else tensor)
+    return {name: results[tensor.place] for name, tensor in tensors.items()}
+
+
+def _split(tensors: Tensors, out: Path, most_bytes: int | None) -> dict[str, Tensors]:
+    """The files to write. As in transformers, a model that fits one shard is one plain file."""
+    shards: list[Tensors] = [{}]
+    size = 0
+    for name, tensor in tensors.items():
+        if most_bytes and shards[-1] and size + tensor.nbytes > most_bytes:
+            shards.append({})
+            size = 0
+        shards[-1][name] = tensor
+        size += tensor.nbytes
+    if len(shards) == 1:
+        return {out.name: tensors}
+    return {f"{out.stem}-{n:05}-of-{len(shards):05}{out.suffix}": shard for n, shard in enumerate(shards, 1)}
+
+
+def _write_index(stage: Stage, out: Path, shards: dict[str, Tensors], notes: list[str]) -> list[Path]:
+    # An earlier export's files would be loaded in place of the new ones, so they are replaced too.
+    earlier = re.compile(rf"{re.escape(out.stem)}(-\d{{5}}-of-\d{{5}})?{re.escape(out.suffix)}")
+    for path in out.parent.iterdir():
+        if earlier.fullmatch(path.name):
+            stage.path(path.name)
+    index_path = stage.path(f"{out.name}.index.json")
+    if not out.with_name("config.json").exists():
+        notes.append("transformers also needs the model's config.json in that folder")
+    if len(shards) == 1:
+        notes.append("the weights fit one shard, so there is one file and no index")
+        return []
+    total = sum(tensor.nbytes for shard in shards.values() for tensor in shard.values())
+    weight_map = {name: file for file, shard in shards.items() for name in shard}
+    index_path.write_bytes(json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2).encode())
+    return [index_path]

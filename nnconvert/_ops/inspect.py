@@ -1,0 +1,163 @@
+"""The `inspect` command: what a file holds."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nnconvert._errors import blaming
+from nnconvert._model.checkpoint import Checkpoint
+from nnconvert._model.module import join
+from nnconvert._model.tensor import Shape, Tensor, find_ties
+from nnconvert._ops.architectures import Architecture, match_architecture
+from nnconvert._ops.metadata import describe_metadata
+from nnconvert._ops.open import Model, PathLike, as_checkpoint
+from nnconvert._ops.progress import Meter, Progress
+
+if TYPE_CHECKING:
+    from nnconvert._ops.statistics import Statistics
+
+
+@dataclass(frozen=True, slots=True)
+class TensorInfo:
+    name: str
+    dtype: str
+    shape: Shape
+    numel: int
+    bytes: int
+    is_buffer: bool
+    layout: str
+    device: str | None
+    tied_to: str | None
+    sha256: str | None
+    stats: "Statistics | None"
+
+
+@dataclass(frozen=True, slots=True)
+class ModuleInfo:
+    name: str  # '' for the top
+    type: str | None  # None where the file stores no classes
+    class_: str | None
+    options: dict[str, Any]
+    parameters: int  # with those of its children; a tied tensor counts where it first appears
+    tensors: list[str]  # the full names of its own
+    children: list[str]
+
+
+@dataclass(frozen=True)
+class Inspection:
+    file: Path
+    format: str
+    writer: str | None
+    bytes: int
+    key: str | None
+    parameters: int
+    buffers: int
+    dtypes: dict[str, int]  # values of each dtype, the commonest first
+    tensors: list[TensorInfo]
+    modules: list[ModuleInfo]  # each parent before its children
+    others: dict[str, int]  # keys that were left, with their tensor counts
+    metadata: dict[str, Any]
+    references: list[str]
+    architecture: Architecture | None
+    sources: dict[str, str]  # by class; only with `class_source`
+    notes: list[str]
+
+
+def inspect(
+    source: Model,
+    *,
+    hashes: bool = False,
+    stats: bool = False,
+    class_source: bool = False,
+    html: PathLike | None = None,
+    force: bool = False,
+    progress: Progress | None = None,
+) -> Inspection:
+    """Describes a model. Only `hashes` and `stats` read weights; `class_source` adds the code that old files store.
+
+    `html` also writes the page there, over an existing file only with `force`.
+    """
+    checkpoint = as_checkpoint(source)
+    with blaming(checkpoint.path):
+        tensors = _tensors(checkpoint, hashes, stats, progress)
+        distinct = [tensor for tensor in tensors if tensor.tied_to is None]
+        dtypes: Counter[str] = Counter()
+        for tensor in distinct:
+            dtypes[tensor.dtype] += tensor.numel
+        buffers = sum(tensor.numel for tensor in distinct if tensor.is_buffer)
+        stored = {m.class_name: m.source for _, m in checkpoint.named_modules() if m.source} if class_source else {}
+        inspection = Inspection(
+            file=checkpoint.path,
+            format=checkpoint.format,
+            writer=checkpoint.contents.writer,
+            bytes=sum(file.stat().st_size for file in checkpoint.contents.files if file.is_file()),
+            key=checkpoint.key,
+            parameters=dtypes.total() - buffers,
+            buffers=buffers,
+            dtypes=dict(dtypes.most_common()),
+            tensors=tensors,
+            modules=_modules(checkpoint, {t.name: t.numel for t in distinct if not t.is_buffer}),
+            others=checkpoint.others,
+            metadata=describe_metadata(checkpoint),
+            references=checkpoint.contents.references,
+            architecture=match_architecture(checkpoint.tensors),
+            sources=stored,
+            notes=checkpoint.contents.notes,
+        )
+        if html is not None:
+            from nnconvert._ops.page import write_page
+
+            write_page(checkpoint, inspection, Path(html), force=force, progress=progress)
+    return inspection
+
+
+def _tensors(checkpoint: Checkpoint, hashes: bool, stats: bool, progress: Progress | None) -> list[TensorInfo]:
+    ties = find_ties(checkpoint.tensors)
+    digests = _digests({n: t for n, t in checkpoint.tensors.items() if n not in ties}, progress) if hashes else {}
+    statistics = {}
+    if stats:
+        from nnconvert._ops.statistics import measure
+
+        statistics = measure(checkpoint.tensors, progress)
+    buffers = checkpoint.buffer_names
+    return [
+        TensorInfo(
+            name,
+            tensor.dtype.name,
+            tensor.shape,
+            tensor.numel,
+            tensor.nbytes,
+            name in buffers,
+            tensor.layout,
+            tensor.device,
+            ties.get(name),
+            digests.get(ties.get(name, name)),
+            statistics.get(name),
+        )
+        for name, tensor in checkpoint.tensors.items()
+    ]
+
+
+def _digests(tensors: dict[str, Tensor], progress: Progress | None) -> dict[str, str]:
+    meter = Meter(progress, sum(tensor.nbytes for tensor in tensors.values()))
+    digests = {}
+    for name, tensor in tensors.items():
+        if tensor.storage is not None:
+            digests[name] = tensor.sha256()
+        meter.advance(tensor.nbytes)
+    return digests
+
+
+def _modules(checkpoint: Checkpoint, parameter_counts: dict[str, int]) -> list[ModuleInfo]:
+    if not checkpoint.tensors and checkpoint.stored_module is None:
+        return []
+    totals: dict[str, int] = {}
+    described = []
+    for name, module in reversed(checkpoint.named_modules()):
+        own = [full for leaf in module.own_tensors() if (full := join(name, leaf)) in checkpoint.tensors]
+        children = [join(name, step) for step in module.children]
+        totals[name] = sum([parameter_counts.get(full, 0) for full in own]) + sum([totals[c] for c in children])
+        kind, class_name = module.type or None, module.class_name or None
+        described.append(ModuleInfo(name, kind, class_name, module.options, totals[name], own, children))
+    return described[::-1]
