@@ -1,0 +1,28 @@
+"""Names for what Torch7 and BigDL leave unnamed: a container's children, and a window's sizes."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from nnconvert._model.module import Module
+
+_WINDOW_PARTS = {"k": "kernel", "d": "stride", "pad": "padding", "dilation": "dilation", "adj": "adj"}
+
+
+def named_children(children: Sequence[tuple[object, Module]]) -> dict[str, Module]:
+    """A child goes by its user's name for it, or by its position where that name would be ambiguous."""
+    given = [name if isinstance(name, str) else "" for name, _ in children]
+    uses = Counter([*given, *map(str, range(len(children)))])
+    return {
+        name if name and uses[name] == 1 and "." not in name else str(position): child
+        for position, (name, (_, child)) in enumerate(zip(given, children, strict=True))
+    }
+
+
+def pop_window(settings: dict[str, Any]) -> dict[str, list[Any]]:
+    """Takes out the fields for single axes, such as kW and kH, and joins them in the tensor's order of axes."""
+    window = {
+        name: [settings.pop(prefix + axis) for axis in "THW" if prefix + axis in settings]
+        for prefix, name in _WINDOW_PARTS.items()
+    }
+    return {name: sizes for name, sizes in window.items() if sizes}
