@@ -25,7 +25,7 @@ RECORDS = Limit(5_000_000, "stored objects")
 TENSORS = Limit(1_000_000, "tensors")
 # A few shared references can spell 2**60 paths.
 PATHS = Limit(500_000, "paths through shared references")
-NAME_CHARACTERS = Limit(200_000_000, "characters in all names together")
+NAME_CHARACTERS = Limit(200_000_000, "characters in the names of all nested values")
 KEY_PARTS = Limit(64, "parts in one dictionary key")
 RANK = Limit(32, "axes in one tensor")
 HEADER_BYTES = Limit(100_000_000, "bytes in a header or index")
@@ -39,6 +39,6 @@ WRAPPERS = Limit(3, "archives inside one another")
 # Python hashes numbers and tuples predictably, so chosen keys can make a dict quadratic.
 KEYS_ALIKE = Limit(64, "dictionary keys with one hash")
 INTEGER_BYTES = Limit(1024, "bytes in one integer")
-CLASS_NAME = Limit(1000, "characters in one class name")
+IDENTIFIER = Limit(1000, "characters in the name of a class or a record")
 # Shared modules run at each of their places, so a small file can spell a huge graph.
 GRAPH_NODES = Limit(100_000, "layers or operators in one graph")

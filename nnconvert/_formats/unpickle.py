@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError, damaged, truncated
+from nnconvert._formats.budget import Budget
 from nnconvert._model.record import Record, Reference
 
 _U8, _U16, _U32, _U64, _I32, _F64 = map(Struct, ("<B", "<H", "<I", "<Q", "<i", ">d"))
@@ -19,7 +20,7 @@ _TEXT_BOOLEANS = {b"00": False, b"01": True}
 
 
 class Builder(Protocol):
-    budget: "Budget"
+    budget: Budget
 
     def name(self, module: str, name: str) -> Reference: ...
 
@@ -29,41 +30,7 @@ class Builder(Protocol):
         """Gives `target` its state. What this returns stands for it from now on."""
 
     def leave_in_file(self, before: list[Any], start: int, length: int) -> object | None:
-        """A stand-in for a long byte string in a mapped file, if the values `before` it show that it is an array's data."""
-
-
-class Budget:
-    """Counts the work that a few opcodes can multiply by referring to one large value again and again."""
-
-    def __init__(self) -> None:
-        self._objects = self._bytes = 0
-        self._keys_by_hash: dict[int, set[object]] = {}
-
-    def spend(self, objects: int) -> None:
-        self._objects += objects
-        _limits.RECORDS.check(self._objects)
-
-    def spend_bytes(self, count: int, earned: int) -> None:
-        self._bytes += count
-        _limits.INFLATED_BYTES.check(self._bytes - earned)
-
-    def keys(self, keys: list[Any]) -> list[Any]:
-        """Passes keys or set members that are cheap to hash and to tell apart."""
-        for key in keys:
-            if type(key) is not str and not (type(key) is int and key.bit_length() < 61):
-                self._check_key(key)
-        return keys
-
-    def _check_key(self, key: object) -> None:
-        parts = [key]
-        for part in parts:
-            if isinstance(part, tuple | frozenset):
-                _limits.KEY_PARTS.check(len(parts) + len(part))
-                parts += part
-        self.spend(len(parts))
-        alike = self._keys_by_hash.setdefault(hash(key), set())
-        alike.add(key)
-        _limits.KEYS_ALIKE.check(len(alike))
+        """A stand-in for a long byte string in a mapped file, if the values `before` it show that it is array data."""
 
 
 class _StopError(Exception):
@@ -95,7 +62,15 @@ class Unpickler:
             self.budget.spend(1)
             self.memo.clear()
             return self.stack.pop(), position + 1
-        except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError, struct_error) as error:
+        except (
+            AttributeError,
+            LookupError,
+            TypeError,
+            ValueError,
+            ArithmeticError,
+            RecursionError,
+            struct_error,
+        ) as error:
             if isinstance(error, IndexError | struct_error) and position + _U64.size >= len(data):
                 raise truncated("a pickle") from None
             raise damaged(f"its pickle makes no sense at byte {position:,}") from error

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,7 +13,6 @@ from nnconvert._formats.pytorch.objects import Objects
 from nnconvert._formats.pytorch.stream import Stream
 from nnconvert._formats.pytorch.tensors import storage_dtype
 from nnconvert._formats.zip_archive import Member, read_zip_range
-from nnconvert._model.dtype import DType
 from nnconvert._model.source import Source
 from nnconvert._model.storage import MissingStorage, Storage
 from nnconvert._model.tensor import Tensor
@@ -25,7 +25,7 @@ class Archive:
     def __init__(self, source: Source, records: Mapping[str, Storage], objects: Objects | None = None) -> None:
         self.source, self.records = source, records
         self.objects = objects or Objects(source, load_from_bytes)
-        self._storages: dict[tuple[str, str], Tensor] = {}
+        self._missing: dict[tuple[str, int], Storage] = {}
 
     @classmethod
     def of_zip(cls, source: Source, members: Mapping[str, Member], objects: Objects | None = None) -> "Archive":
@@ -38,17 +38,23 @@ class Archive:
 
     @classmethod
     def inside(cls, source: Source, start: int, length: int, objects: Objects | None = None) -> "Archive":
-        return cls.of_zip(source, read_zip_range(source, start, length), objects)
+        members = read_zip_range(source, start, length)
+        archive = cls.of_zip(source, members, objects)
+        archive.objects.budget.spend(len(members))
+        return archive
 
-    def read(self, name: str) -> bytes:
+    def record(self, name: str) -> Storage:
         if name not in self.records:
             raise damaged(f"its record {name} is missing")
-        storage = self.records[name]
-        self.objects.budget.spend_bytes(storage.nbytes, earned=self.source.size)
+        return self.records[name]
+
+    def read(self, name: str) -> bytes:
+        storage = self.record(name)
+        self.objects.budget.spend_bytes(storage.nbytes)
         return b"".join(storage.chunks(0, storage.nbytes))
 
     def read_json(self, name: str) -> Any:
-        _limits.HEADER_BYTES.check(self.records[name].nbytes if name in self.records else 0)
+        _limits.HEADER_BYTES.check(self.record(name).nbytes)
         return json.loads(self.read(name))
 
     def unpickle(self, name: str = "data") -> Any:
@@ -60,19 +66,22 @@ class Archive:
         if type(count) is not int or not isinstance(key, str) or not isinstance(device, str):
             raise TypeError("a storage has a key, a device and a length")
         dtype = storage_dtype(kind)
-        return self.storage(folder + key, dtype, count * dtype.itemsize, device)
+        storage = self._storage(folder + key, count * dtype.itemsize)
+        return Tensor(dtype, (count,), storage, device=device, big_endian=self.is_big_endian)
 
-    def storage(self, name: str, dtype: DType, nbytes: int, device: str) -> Tensor:
-        """A record as a flat tensor. `nbytes` is what the structure declares for it."""
-        if whole := self._storages.get((name, dtype.name)):
-            return whole
-        self.objects.budget.spend_bytes(len(name), earned=self.source.size)
-        storage = self.records.get(name) or MissingStorage(self.source, nbytes, _missing(name))
+    def placed(self, tensor: Tensor, name: str, device: str) -> Tensor:
+        """`tensor`, which a table described, as a view of the record `name`."""
+        nbytes = (tensor.offset + tensor.span) * tensor.dtype.itemsize if tensor.numel else 0
+        return replace(tensor, storage=self._storage(name, nbytes), device=device, big_endian=self.is_big_endian)
+
+    def _storage(self, name: str, nbytes: int) -> Storage:
+        _limits.IDENTIFIER.check(len(name))
+        storage = self.records.get(name)
+        if storage is None:
+            return self._missing.setdefault((name, nbytes), MissingStorage(self.source, nbytes, _missing(name)))
         if storage.nbytes < nbytes:
-            raise damaged(f"the storage {name} is too short: it holds {storage.nbytes:,} of {nbytes:,} bytes")
-        whole = Tensor(dtype, (nbytes // dtype.itemsize,), storage, device=device, big_endian=self.is_big_endian)
-        self._storages[name, dtype.name] = whole
-        return whole
+            raise damaged(f"the storage {name} is too short: it holds only {storage.nbytes:,} of {nbytes:,} bytes")
+        return storage
 
     @cached_property
     def is_big_endian(self) -> bool:

@@ -30,6 +30,10 @@ def read_directory(folder: Path) -> Contents | None:
         raise UnreadableError(
             f"this distributed checkpoint's hidden file {_DISTRIBUTED_INDEX} is missing. Copy the folder with it."
         )
+    return _read_unzipped(folder)
+
+
+def _read_unzipped(folder: Path) -> Contents | None:
     main = next((name for name in MAIN_RECORDS if (folder / name).is_file()), None)
     if main is None or not any((folder / name).exists() for name in ("data", "version")):
         return None
@@ -43,9 +47,8 @@ def read_directory(folder: Path) -> Contents | None:
 
 
 def read_pickle(source: Source) -> Contents | None:
-    is_unzipped = source.path.name == "data.pkl" and source.path.with_name("data").is_dir()
-    if is_unzipped and not source.path.with_name(_DISTRIBUTED_INDEX).exists():
-        return read_directory(source.shown_as.parent)
+    if source.path.name == "data.pkl" and source.path.with_name("data").is_dir():
+        return _read_unzipped(source.path.parent)
     archive = Archive(source, {})  # a data.pkl on its own can still be listed
     with file_stream(archive.objects, source) as stream:
         root = stream.load(partial(archive.resolve, "data/"))
@@ -65,7 +68,11 @@ def _read_archive(archive: Archive) -> Contents | None:
         from nnconvert._formats.pytorch.exported import read_exported
 
         return read_exported(archive)
-    if "constants.pkl" in records or ("model.json" in records and "version" in records):
+    if "model.json" in records and "version" in records:
+        from nnconvert._formats.pytorch.script_json import read_script_json
+
+        return read_script_json(archive)
+    if "constants.pkl" in records:
         from nnconvert._formats.pytorch.script import read_script
 
         return read_script(archive)

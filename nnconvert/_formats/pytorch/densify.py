@@ -46,7 +46,7 @@ def _scatter(rows: Array, values: Array, row_count: int) -> Iterator[Bytes]:
 
 def _as_coordinates(layout: str, compressed: Array, plain: Array, values: Array) -> tuple[Array, Array]:
     """Any axes before the last of the indices are batch axes."""
-    counts = np.diff(compressed.astype(np.int64))
+    counts: Array = np.diff(compressed.astype(np.int64))
     if (counts < 0).any() or (counts > plain.shape[-1]).any() or (counts.sum(-1) != plain.shape[-1]).any():
         raise ValueError("the counts add up to the number of values")
     *batch, major = (np.repeat(axis.ravel(), counts.ravel()) for axis in np.indices(counts.shape))

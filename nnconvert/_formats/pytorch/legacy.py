@@ -3,6 +3,7 @@
 from typing import Any
 
 from nnconvert._errors import damaged
+from nnconvert._formats.pytorch.numpy_values import as_storage
 from nnconvert._formats.pytorch.objects import LOAD_FROM_BYTES, Objects
 from nnconvert._formats.pytorch.stream import Stream, file_stream
 from nnconvert._formats.pytorch.tensors import storage_dtype, view
@@ -12,7 +13,7 @@ from nnconvert._model.storage import FileStorage, MemoryStorage
 from nnconvert._model.tensor import Tensor
 
 _MAGIC = 0x1950A86A20F9469CFC6C
-# The first reference that a file makes tells its era.
+# The first of these that a file refers to tells its era.
 _ERAS = (
     (("torch._utils", "_rebuild_tensor"), "PyTorch 0.3 or earlier"),
     (("torch.nn.backends.thnn", "_get_thnn_function_backend"), "PyTorch 0.4 to 1.3"),
@@ -31,12 +32,12 @@ def read_legacy(source: Source) -> Contents:
 def load_from_bytes(objects: Objects, blob: bytes | FileStorage) -> Any:
     """Outside torch.save, a storage pickles itself as a whole legacy file."""
     call = objects.calls.pop(LOAD_FROM_BYTES)  # such files do not nest
+    objects.budget.spend_bytes(as_storage(blob).nbytes)
     if isinstance(blob, FileStorage):
         with file_stream(objects, objects.source) as stream:
             stream.move_to(blob.start, blob.nbytes)
             storage = _Loader(objects, stream).load()
     else:
-        objects.budget.spend_bytes(len(blob), earned=objects.source.size)
         storage = _Loader(objects, Stream(objects, blob)).load()
     objects.calls[LOAD_FROM_BYTES] = call
     return storage

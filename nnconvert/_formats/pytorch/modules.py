@@ -1,14 +1,17 @@
 """Pickled `nn.Module` objects as Modules."""
 
+import re
 from typing import Any
 
 from nnconvert import _limits
+from nnconvert._formats.budget import Budget
 from nnconvert._formats.pytorch.options import shown_options
-from nnconvert._formats.unpickle import Budget
+from nnconvert._formats.pytorch.packed import packed_weights
 from nnconvert._model.module import Module
 from nnconvert._model.record import Record, Reference
 from nnconvert._model.tensor import Tensor
 
+_QUANTIZED_CONV = re.compile(r"torch\..*quantized.*\.Conv\w+")
 _TABLES = ("_parameters", "_buffers", "_modules")
 
 
@@ -30,10 +33,16 @@ class ModuleMaker:
 
     def begin(self, record: Record, state: Any) -> Module | None:
         """The Module that `record` turns out to be. References made before now keep the empty record."""
+        if type(state) is tuple and _QUANTIZED_CONV.fullmatch(record.class_name):
+            record.state = state
+            return self._opaque(record)
         if type(state) is not dict or not all(table in state for table in _TABLES):
             return None
         source = self._sources.get(record.maker) if isinstance(record.maker, Reference) else None
-        module = self._by_record[record] = Module(_class_name(record), "pytorch", source=source)
+        return self.add(record, Module(_class_name(record), "pytorch", source=source), state)
+
+    def add(self, record: Record, module: Module, state: dict[Any, Any]) -> Module:
+        self._by_record[record] = module
         self._unfilled[module] = state
         return module
 
@@ -60,6 +69,8 @@ class ModuleMaker:
             (module.buffers if isinstance(value, Tensor) and name not in transient else module.attributes)[name] = value
         for name, value in children.items():
             self._adopt(module, name, value)
+        if "quantized" in module.class_name:
+            module.parameters |= packed_weights(module.attributes, self._budget)
         module.options = shown_options(module)
         self._ancestors.remove(module)
 
@@ -76,9 +87,8 @@ class ModuleMaker:
 
     def _opaque(self, record: Record) -> Module:
         """A child whose class pickles itself in a way of its own."""
-        module = self._by_record[record] = Module(_class_name(record), "pytorch")
-        module.attributes = {"state": record.state, "args": record.args}
-        return module
+        state = {"state": record.state, "args": record.args, **{table: {} for table in _TABLES}}
+        return self.add(record, Module(_class_name(record), "pytorch"), state)
 
 
 def _table(table: Any) -> dict[str, Any]:
@@ -92,5 +102,5 @@ def _class_name(record: Record) -> str:
     """dill stores a class of the main script by value, as a call that makes the type."""
     maker = record.maker
     if isinstance(maker, Record) and len(maker.args) == 4 and isinstance(name := maker.args[1], str):
-        return f"__main__.{name[: _limits.CLASS_NAME.most]}"
+        return f"__main__.{name[: _limits.IDENTIFIER.most]}"
     return record.class_name

@@ -1,5 +1,6 @@
 """Pickled numpy arrays as Tensors, and its scalars as plain numbers. Those of other types stay Records."""
 
+import operator
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -48,7 +49,7 @@ def _from_buffer(data: object, description: Record, shape: Any, order: str, axes
     tensor = array(data, description, shape, order == "F")
     if tensor is None or axes is None:
         return tensor
-    if sorted(axes) != list(range(len(tensor.shape))):
+    if sorted(map(operator.index, axes)) != list(range(len(tensor.shape))):
         raise ValueError("each axis once")
     return tensor.permute(axes)
 
@@ -64,6 +65,6 @@ def _scalar(description: Record, data: Any = None) -> object:
 
 
 CALLS: dict[Reference, Callable[..., Any]] = {
-    **dict.fromkeys(FROM_BUFFER, _from_buffer),
-    **{Reference(f"{package}.multiarray", "scalar"): _scalar for package in _PACKAGES},
+    Reference(f"{package}.multiarray", "scalar"): _scalar for package in _PACKAGES
 }
+CALLS |= dict.fromkeys(FROM_BUFFER, _from_buffer)

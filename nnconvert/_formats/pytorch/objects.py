@@ -6,9 +6,9 @@ from typing import Any
 
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError
+from nnconvert._formats.budget import Budget
 from nnconvert._formats.pytorch import numpy_values, tensors
 from nnconvert._formats.pytorch.modules import ModuleMaker
-from nnconvert._formats.unpickle import Budget
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.record import Record, Reference
 from nnconvert._model.source import Source
@@ -16,6 +16,7 @@ from nnconvert._model.storage import FileStorage
 from nnconvert._model.tensor import Tensor
 
 LOAD_FROM_BYTES = Reference("torch.storage", "_load_from_bytes")
+_MOST_ARGUMENTS = 16
 _PYTHON2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg", "dill.dill": "dill._dill"}
 _DILL_TYPES = {"ObjectType": "object", "DictType": "dict", "ListType": "list", "SetType": "set", "SliceType": "slice"}
 _JIT_LISTS = ("build_intlist", "build_doublelist", "build_boollist", "build_tensorlist")
@@ -26,7 +27,7 @@ class Objects:
 
     def __init__(self, source: Source, load_from_bytes: Callable[["Objects", Any], Any]) -> None:
         self.source = source
-        self.budget = Budget()
+        self.budget = Budget(source.size)
         self.modules = ModuleMaker(self.budget)
         self.references: dict[Reference, None] = {}
         self.calls: dict[Reference, Callable[..., Any]] = {**tensors.CALLS, **numpy_values.CALLS, **self._plain_calls()}
@@ -46,13 +47,13 @@ class Objects:
             "torch.Size": lambda sizes=(): tuple(self._counted(sizes)),
             "builtins.set": lambda items=(): set(self.budget.keys(list(self._counted(items)))),
             "builtins.frozenset": lambda items=(): frozenset(self.budget.keys(list(self._counted(items)))),
-            "builtins.complex": lambda real, imaginary: complex(float(real), float(imaginary)),
+            "builtins.complex": lambda real, imaginary: complex(real, imaginary),
             "builtins.bytes": self._bytes,
             "builtins.bytearray": self._bytes,
             "_codecs.encode": self._bytes,
             "copyreg._reconstructor": self._reconstruct,
             "copyreg.__newobj__": lambda maker, *args: self._record(maker, args),
-            "dill._dill._load_type": lambda name: self.name("builtins", _DILL_TYPES.get(name, name)),
+            "dill._dill._load_type": self._dill_type,
             "dill._dill._create_array": self._dill_array,
             "torch.jit._pickle.restore_type_tag": lambda value, _: value,
             "torch.tensor._rebuild_from_type": self._subclass,
@@ -63,19 +64,19 @@ class Objects:
         return {Reference(*name.rsplit(".", 1)): call for name, call in by_name.items()}
 
     def name(self, module: str, name: str) -> Reference:
-        _limits.CLASS_NAME.check(len(module) + len(name))
+        _limits.IDENTIFIER.check(len(module) + len(name))
         if not (isinstance(module, str) and isinstance(name, str)):
             raise TypeError("a name is text")
         if module.endswith("joblib.numpy_pickle"):
             raise UnreadableError(
-                "this is a joblib dump, which nnconvert does not read. Load it with joblib, and save it with numpy.savez."
+                "this is a joblib dump, which nnconvert does not read. Load it with joblib, and use numpy.savez."
             )
         reference = Reference(_PYTHON2_MODULES.get(module, module), name)
         self.references[reference] = None
         return reference
 
     def call(self, maker: Any, args: tuple[Any, ...]) -> Any:
-        known = self.calls.get(maker) if type(maker) is Reference else None
+        known = self.calls.get(maker) if type(maker) is Reference and len(args) <= _MOST_ARGUMENTS else None
         if known is not None and (args or maker not in tensors.VARIABLES) and (value := known(*args)) is not None:
             return value
         return self._record(maker, args)
@@ -116,10 +117,14 @@ class Objects:
         _, shape, description, is_fortran, data = state
         return numpy_values.array(self._bytes(data) if isinstance(data, str) else data, description, shape, is_fortran)
 
+    def _dill_type(self, name: object) -> Reference | None:
+        return self.name("builtins", _DILL_TYPES.get(name, name)) if isinstance(name, str) else None
+
     def _dill_array(self, maker: Any, args: tuple[Any, ...], state: Any, *_: Any) -> Any:
         return self.build(self._record(maker, args), state)
 
     def _subclass(self, rebuild: Any, _kind: Any, args: tuple[Any, ...], _attributes: Any) -> Any:
+        self.budget.spend(1)
         return self.call(rebuild, args)
 
     def _reconstruct(self, maker: Any, _base: Any, content: Any) -> Record:
@@ -147,5 +152,5 @@ class Objects:
         """Python 3 spells bytes as Latin-1 text below protocol 3, and Python 2's strings were decoded by us."""
         if isinstance(data, bytes):
             return data
-        self.budget.spend_bytes(len(data), earned=self.source.size)
+        self.budget.spend_bytes(len(data))
         return data.encode("latin-1") if encoding else data.encode("utf-8", "surrogateescape")

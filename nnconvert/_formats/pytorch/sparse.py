@@ -17,10 +17,10 @@ def sparse_tensor(layout: Reference, data: tuple[Any, ...]) -> Tensor:
     count = _PART_COUNTS[layout.name]
     parts, shape = data[:count], tuple(data[count])
     *indices, values = parts
+    _limits.EXPANDED_BYTES.check(Tensor(values.dtype, shape, None).nbytes)
     if any(index.dtype.kind != "int" for index in indices) or any(part.layout != "strided" for part in parts):
         raise TypeError("the parts of a sparse tensor are plain, and its indices are integers")
     tensor = Tensor.computed(values.dtype, shape, partial(_densify, layout.name, parts, shape))
-    _limits.EXPANDED_BYTES.check(tensor.nbytes)
     return replace(tensor, device=values.device, layout=layout.name)
 
 

@@ -1,16 +1,19 @@
 """What torch's rebuild functions would return. A storage arrives as a flat Tensor of all its elements."""
 
+import struct
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
-from nnconvert._errors import UnsupportedError
+from nnconvert._errors import UnsupportedError, damaged
 from nnconvert._formats.pytorch.sparse import sparse_tensor
-from nnconvert._model.dtype import BY_NAME, DTYPES, UINT8, DType
+from nnconvert._model.dtype import BY_NAME, DTYPES, FLOAT64, UINT8, DType
 from nnconvert._model.record import Record, Reference
 from nnconvert._model.storage import Bytes
 from nnconvert._model.tensor import Quantization, Tensor
 
+_Value = TypeVar("_Value")
 _STORAGE_TYPES = {f"{dtype.torch_storage}Storage": dtype for dtype in DTYPES if dtype.torch_storage} | {
     "UntypedStorage": UINT8,
     "_UntypedStorage": UINT8,
@@ -35,15 +38,6 @@ def view(base: Tensor, offset: int, size: Any, stride: Any, dtype: DType | None 
     return Tensor(
         dtype or base.dtype, tuple(size), base.storage, start, tuple(stride), base.device, None, base.big_endian
     )
-
-
-def unreadable(dtype: DType, shape: tuple[int, ...], problem: str) -> Tensor:
-    """A tensor that is listed with the others, and refused when it is read."""
-
-    def refuse() -> Iterator[Bytes]:
-        raise UnsupportedError(problem)
-
-    return Tensor.computed(dtype, shape, refuse)
 
 
 def _tensor_v2(
@@ -82,7 +76,7 @@ def _quantized(base: Tensor, offset: int, size: Any, stride: Any, params: Any, *
     tensor = view(base, offset, size, stride)
     _scheme, scale, zero_point, *per_channel = params
     if not per_channel:
-        tensor.quantization = Quantization(float(scale), float(zero_point))
+        tensor.quantization = Quantization(scale + 0.0, zero_point + 0.0)
         return tensor
     axis = range(len(tensor.shape))[per_channel[0]]
     scales, zero_points = (_per_channel(values, tensor.shape[axis]) for values in (scale, zero_point))
@@ -92,17 +86,19 @@ def _quantized(base: Tensor, offset: int, size: Any, stride: Any, params: Any, *
 
 def _per_channel(values: Tensor | list[float], channels: int) -> Tensor:
     if isinstance(values, list):  # as torch 1.3 and 1.4 wrote them
-        import numpy as np
-
-        from nnconvert._model.arrays import from_array
-
-        values = from_array(np.fromiter(values, np.float64))
+        values = Tensor.computed(FLOAT64, (len(values),), partial(_doubles, values))
     if values.shape != (channels,) or values.dtype.kind not in ("float", "int"):
         raise ValueError("one scale and one zero point for each channel")
     return values
 
 
-def _parameter(tensor: Any, requires_grad: bool = True, *_: Any) -> Any:
+def _doubles(values: list[float]) -> Iterator[Bytes]:
+    if not all(isinstance(value, float) or (isinstance(value, int) and value.bit_length() < 64) for value in values):
+        raise damaged("a quantized tensor's scales are not numbers")
+    yield struct.pack(f"<{len(values)}d", *values)
+
+
+def _parameter(tensor: _Value, requires_grad: bool = True, *_: Any) -> _Value:
     if isinstance(tensor, Tensor):
         tensor.requires_grad = bool(requires_grad)
     return tensor
@@ -122,28 +118,31 @@ def _from_device(data: Tensor, dtype: Reference, device: str | Record, *_: Any) 
 
 
 def _wrapper_subclass(kind: Reference, dtype: Reference, size: Any, *_: Any) -> Tensor:
-    problem = (
-        f"a tensor is a {kind.name}, whose values only that class can compute. "
-        "Load it with its library, and save plain tensors."
-    )
-    return unreadable(named_dtype(dtype), tuple(size), problem)
+    """It is listed with the others, and refused when it is read."""
+    problem = f"a tensor is a {kind.name}, whose values only that class can compute. Save plain tensors instead."
+
+    def refuse() -> Iterator[Bytes]:
+        raise UnsupportedError(problem)
+
+    listed = _meta(dtype, size)
+    return Tensor.computed(listed.dtype, listed.shape, refuse)
 
 
 def restore_variable(target: Record | Tensor, state: Any) -> Tensor:
     """Until 0.4 a Variable or Parameter got its flags, and at first its data too, as its state."""
-    tensor, requires_grad = (state[0], state[3]) if len(state) == 5 else (target, state[0])
+    if isinstance(target, Record):
+        tensor, requires_grad, is_parameter = state[0], state[3], target.maker == _PARAMETER
+    else:
+        tensor, requires_grad, is_parameter = target, state[0], target.requires_grad is not None
     if not isinstance(tensor, Tensor):
         raise TypeError("a variable holds a tensor")
-    is_parameter = tensor.requires_grad is not None if target is tensor else target_name(target) == "Parameter"
-    tensor.requires_grad = bool(requires_grad) if is_parameter else None
-    return tensor
+    return _parameter(tensor, requires_grad) if is_parameter else tensor
 
 
-def target_name(target: Record | Tensor) -> str:
-    return target.class_name.rpartition(".")[2] if isinstance(target, Record) else ""
-
-
-VARIABLES = (Reference("torch.nn.parameter", "Parameter"), Reference("torch.autograd.variable", "Variable"))
+_PARAMETER, _VARIABLE = VARIABLES = (
+    Reference("torch.nn.parameter", "Parameter"),
+    Reference("torch.autograd.variable", "Variable"),
+)
 _REBUILDERS: dict[str, Callable[..., Any]] = {
     "_rebuild_tensor": view,
     "_rebuild_tensor_v2": _tensor_v2,
@@ -160,9 +159,9 @@ _REBUILDERS: dict[str, Callable[..., Any]] = {
     "_rebuild_device_tensor_from_cpu_tensor": _from_device,
     "_rebuild_wrapper_subclass": _wrapper_subclass,
 }
-CALLS: dict[Reference, Callable[..., Any]] = {
-    **{Reference("torch._utils", name): rebuild for name, rebuild in _REBUILDERS.items()},
-    VARIABLES[0]: _parameter,
-    VARIABLES[1]: lambda tensor, *_: tensor,
-    Reference("torch.serialization", "_get_layout"): lambda name: Reference("torch", name.removeprefix("torch.")),
-}
+CALLS = {Reference("torch._utils", name): rebuild for name, rebuild in _REBUILDERS.items()}
+CALLS[_PARAMETER] = _parameter
+CALLS[_VARIABLE] = lambda tensor, *_: tensor
+CALLS[Reference("torch.serialization", "_get_layout")] = lambda name: Reference(
+    "torch", name[:40].removeprefix("torch.")
+)

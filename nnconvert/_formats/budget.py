@@ -1,0 +1,40 @@
+"""The limits of one pickled file, counted across all its pickles."""
+
+from typing import Any
+
+from nnconvert import _limits
+
+
+class Budget:
+    """Counts the work that a few opcodes can multiply by referring to one large value again and again."""
+
+    def __init__(self, file_bytes: int) -> None:
+        self._objects = 0
+        self._bytes = -2 * file_bytes  # a sound file's bytes may be decoded, and then parsed
+        self._keys_by_hash: dict[int, set[object]] = {}
+
+    def spend(self, objects: int) -> None:
+        self._objects += objects
+        _limits.RECORDS.check(self._objects)
+
+    def spend_bytes(self, count: int) -> None:
+        self._bytes += count
+        _limits.INFLATED_BYTES.check(self._bytes)
+
+    def keys(self, keys: list[Any]) -> list[Any]:
+        """Passes keys or set members that are cheap to hash and to tell apart."""
+        for key in keys:
+            if type(key) is not str and not (type(key) is int and key.bit_length() < 61):
+                self._check_key(key)
+        return keys
+
+    def _check_key(self, key: object) -> None:
+        parts = [key]
+        for part in parts:
+            if isinstance(part, tuple | frozenset):
+                _limits.KEY_PARTS.check(len(parts) + len(part))
+                parts += part
+        self.spend(len(parts))
+        alike = self._keys_by_hash.setdefault(hash(key), set())
+        alike.add(key)
+        _limits.KEYS_ALIKE.check(len(alike))
