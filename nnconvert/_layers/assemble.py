@@ -43,7 +43,8 @@ def assemble(b: Builder, outputs: Sequence[Value], runs: Sequence[Run]) -> Graph
     needed = {port.name for ports in (results, *(layer.outputs for layer in layers)) for port in ports}
     nodes = _needed_nodes(nodes, needed)
     constants = {name: tensor for name, tensor in b.constants.items() if name in needed}
-    return Graph(b.opset, [port(value) for value in b.inputs], results, nodes, constants, layers, b.notes)
+    shapes = {names.get(name, name): shape for name, shape in b.shapes.items()}
+    return Graph(b.opset, [port(value) for value in b.inputs], results, nodes, constants, layers, b.notes, shapes)
 
 
 def _name_outputs(b: Builder, outputs: Sequence[Value]) -> dict[str, str]:

@@ -44,6 +44,7 @@ class Builder:
         self.inputs: list[Value] = []
         self.nodes: list[Node] = []
         self.constants: dict[str, Tensor] = {}
+        self.shapes: dict[str, Shape] = {}
         self.runtime_sizes: dict[str, Sequence[Dim]] = {}
         self.notes: list[str] = []
         self._names: dict[str, int] = {}
@@ -182,6 +183,7 @@ class Builder:
 
     def _new_value(self, name: str, element: Element, shape: Sequence[Dim]) -> Value:
         value = Value(self._unique(name), element, tuple(shape))
+        self.shapes[value.name] = samples(shape)
         for axis, dim in enumerate(shape):
             if isinstance(dim, Size):
                 dim.seen_at = value.name, axis

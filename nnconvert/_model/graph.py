@@ -59,3 +59,4 @@ class Graph:
     constants: dict[str, Tensor]  # lazy, and already in the dtype that the nodes compute in
     layers: list[Layer]
     notes: list[str] = field(default_factory=list)  # sizes that the file fixes, shapes that were guessed
+    shapes: dict[str, Shape] = field(default_factory=dict)  # of every value, at the size that it was built for
