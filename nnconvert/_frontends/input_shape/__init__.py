@@ -1,0 +1,64 @@
+"""Lowers a model at the input shapes that were typed, or at ones worked out from its layers."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from nnconvert._errors import UsageError, blaming
+from nnconvert._frontends.input_shape.fitting import fitting_sizes, fitting_text
+from nnconvert._frontends.input_shape.guess import attempt, guess
+from nnconvert._frontends.input_shape.hints import cached_shapes
+from nnconvert._frontends.input_shape.trials import Lowering, shapes_of
+from nnconvert._frontends.lower import lower
+from nnconvert._layers.errors import ShapeError
+from nnconvert._model.checkpoint import Checkpoint
+from nnconvert._model.dtype import FLOAT32, DType
+from nnconvert._model.graph import Graph
+from nnconvert._model.tensor import Shape
+from nnconvert._wording import shape_text
+
+
+def lower_with_guess(
+    checkpoint: Checkpoint, input_shapes: Sequence[Shape] | None, *, opset: int = 20, dtype: DType = FLOAT32
+) -> Graph:
+    """A guess is said to be one in the graph's notes. A misfit names its layer, and a shape that would fit."""
+    lowering = partial(lower, checkpoint, opset=opset, dtype=dtype)
+    with blaming(checkpoint.path):
+        return lower_or_guess(lowering, input_shapes, lambda: guess(lowering, cached_shapes(checkpoint)))
+
+
+def lower_or_guess(
+    lowering: Lowering, input_shapes: Sequence[Shape] | None, find_fit: Callable[[], Graph | None]
+) -> Graph:
+    if input_shapes:
+        try:
+            return lowering(input_shapes)
+        except ShapeError as error:
+            problem = error.args[0].removesuffix(" Give an --input-shape that fits.")
+            error.args = (f"{problem}\n{_advice(lowering, input_shapes, find_fit)}",)
+            raise
+    graph = find_fit()
+    if graph is None:
+        raise UsageError(
+            "the input shape cannot be worked out from the layers. "
+            "Give it with its batch axis, once for each input: --input-shape 1,3,224,224"
+        )
+    shapes = " and ".join(map(shape_text, shapes_of(graph)))
+    graph.notes.insert(0, f"The input shape {shapes} is a guess{_others(lowering, graph)}. --input-shape sets it.")
+    return graph
+
+
+def _advice(lowering: Lowering, typed: Sequence[Shape], find_fit: Callable[[], Graph | None]) -> str:
+    if graph := attempt(lowering, tuple((1, *shape) for shape in typed)):
+        return f"The batch axis is missing: give {_options(graph)}."
+    if graph := find_fit():
+        return f"{_options(graph)} would fit{_others(lowering, graph)}."
+    return "Give an --input-shape that fits, with its batch axis, once for each input."
+
+
+def _options(graph: Graph) -> str:
+    return " ".join(f"--input-shape {','.join(map(str, shape))}" for shape in shapes_of(graph))
+
+
+def _others(lowering: Lowering, graph: Graph) -> str:
+    found = fitting_sizes(lowering, graph)
+    return f" (sizes that fit: {fitting_text(found, graph)})" if found else ""

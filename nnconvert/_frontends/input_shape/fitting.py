@@ -1,0 +1,84 @@
+"""The other input sizes that a model takes, found by probing around one that fits."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from nnconvert._frontends.input_shape.trials import Axes, Lowering, resized, shapes_of
+from nnconvert._layers.errors import ShapeError
+from nnconvert._layers.receptive_field import trace
+from nnconvert._model.graph import Graph
+
+# A multiple of every usual total stride: a model that takes a size this much larger has no upper limit.
+_FAR = 3 * 5 * 1024
+_STEPS = [step for step in range(2, _FAR + 1) if _FAR % step == 0]
+_OFFSETS = (1, 2, 3, 4, 8, 16, 32)
+
+
+@dataclass(frozen=True)
+class FittingSizes:
+    """Every `step`-th size from `smallest` to `largest` (None for no limit) fits, given to all `axes` at once."""
+
+    axes: tuple[tuple[int, int], ...]  # each an input and one of its axes
+    smallest: int
+    largest: int | None
+    step: int = 1
+
+    def __str__(self) -> str:
+        if self.largest is not None:
+            return str(self.smallest) if self.smallest == self.largest else f"{self.smallest}-{self.largest}"
+        if self.step == 1:
+            return f"{self.smallest} and up"
+        return f"{self.smallest}, {self.smallest + self.step}, {self.smallest + 2 * self.step}, ..."
+
+
+def fitting_sizes(lowering: Lowering, graph: Graph) -> list[FittingSizes]:
+    """For the spatial and sequence axes. Those of one size vary together, as in a square image."""
+    by_size: dict[int, list[tuple[int, int]]] = {}
+    spatial, _ = trace(graph)
+    for index, port in enumerate(graph.inputs):
+        for axis, (size, declared) in enumerate(zip(port.shape, port.axes, strict=True)):
+            is_spatial = axis in spatial and len(port.shape) > max(spatial)
+            if axis and (is_spatial or (isinstance(declared, str) and declared != "batch" and not spatial)):
+                by_size.setdefault(size, []).append((index, axis))
+    return [_around(size, tuple(axes), _tester(lowering, graph, axes)) for size, axes in by_size.items()]
+
+
+def fitting_text(found: list[FittingSizes], graph: Graph) -> str:
+    """'30-33 on axes 2 and 3'."""
+
+    def place(axes: tuple[tuple[int, int], ...]) -> str:
+        numbers = sorted({str(axis) for _, axis in axes})
+        inputs = sorted({graph.inputs[index].name for index, _ in axes})
+        owner = f" of {', '.join(inputs)}" if len(inputs) < len(graph.inputs) else ""
+        return f"{'axis' if len(numbers) == 1 else 'axes'} {', '.join(numbers)}{owner}"
+
+    return "; ".join(f"{sizes} on {place(sizes.axes)}" for sizes in found)
+
+
+def _tester(lowering: Lowering, graph: Graph, axes: Axes) -> Callable[[int], bool]:
+    """A size that only fits by spilling into the batch axis does not count."""
+    batch = graph.outputs[0].shape[:1] if graph.outputs else ()
+    keeps_batch = batch == graph.inputs[0].shape[:1]
+
+    def fits(size: int) -> bool:
+        try:
+            other = lowering(resized(shapes_of(graph), axes, size))
+        except ShapeError:
+            return False
+        return not keeps_batch or other.outputs[0].shape[:1] == batch
+
+    return fits
+
+
+def _around(size: int, axes: tuple[tuple[int, int], ...], fits: Callable[[int], bool]) -> FittingSizes:
+    step, largest = 1, None
+    if not fits(size + _FAR):
+        gap = 1
+        while gap < _FAR and fits(size + gap):
+            gap *= 2
+        largest = size + gap // 2 + bisect_left(range(size + gap // 2 + 1, size + gap), True, key=lambda n: not fits(n))
+    elif not all(fits(size + offset) for offset in _OFFSETS):
+        step = next((step for step in _STEPS if all(fits(size + step * n) for n in (1, 2, 3))), _FAR)
+    smaller = range((size - 1) % step + 1, size + 1, step)
+    return FittingSizes(axes, smaller[bisect_left(smaller[:-1], True, key=fits)], largest, step)

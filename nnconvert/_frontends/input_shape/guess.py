@@ -1,0 +1,79 @@
+"""Chooses, among the input shapes that fit, the one that the model was most likely made for."""
+
+import math
+from collections.abc import Sequence
+
+from nnconvert._frontends.input_shape.search import TRIAL_BATCH, USUAL_SIZES, find_shapes, usual_shape
+from nnconvert._frontends.input_shape.trials import Lowering, Shapes, resized, shapes_of
+from nnconvert._layers.errors import ShapeError, Wanted
+from nnconvert._layers.receptive_field import trace
+from nnconvert._model.graph import Graph
+from nnconvert._model.tensor import Shape
+
+_USUAL_CHANNELS = 3
+# VGG-16's largest layer has 3 million values. A model that enlarges its input gets a smaller one.
+_MOST_VALUES_IN_A_LAYER = 1 << 23
+
+
+def guess(lowering: Lowering, hints: Sequence[Shapes] = ()) -> Graph | None:
+    """`hints` are shapes to start from."""
+    for wanted in (_keeping_the_batch(lowering), lowering):
+        for start in (*hints, (usual_shape(2),)):
+            if shapes := find_shapes(wanted, start):
+                return _with_one_sample(lowering, _with_usual_sizes(wanted, lowering(shapes)))
+    return None
+
+
+def attempt(lowering: Lowering, shapes: Shapes) -> Graph | None:
+    try:
+        return lowering(shapes)
+    except ShapeError:
+        return None
+
+
+def _keeping_the_batch(lowering: Lowering) -> Lowering:
+    """Also refuses shapes that only fit because a layer mistakes the batch axis, or spills other axes into it."""
+
+    def lower(shapes: Sequence[Shape]) -> Graph:
+        graph = lowering(shapes)
+        first, output = graph.inputs[0], graph.outputs[0].shape
+        if "batch" not in first.axes:
+            wanted = Wanted(input_axes=((0, 0),))
+        elif first.axes[0] == "batch" and output[:1] != first.shape[:1]:
+            wanted = Wanted(axis=0, size=first.shape[0], found=output[0] if output else 1)
+        else:
+            return graph
+        raise ShapeError(f"{shapes} loses its batch axis", "", output, wanted, len(graph.layers))
+
+    return lower
+
+
+def _with_usual_sizes(lowering: Lowering, graph: Graph) -> Graph:
+    """For the axes that no layer has asked anything of."""
+    spatial, _ = trace(graph)
+    for index, port in enumerate(graph.inputs):
+        others = [axis for axis in range(1, len(port.shape)) if axis not in spatial]
+        if spatial and len(others) == 1 and isinstance(port.axes[others[0]], str):
+            graph = attempt(lowering, resized(shapes_of(graph), [(index, others[0])], _USUAL_CHANNELS)) or graph
+    free = [
+        (index, axis)
+        for index, port in enumerate(graph.inputs)
+        for axis in range(1, len(port.shape))
+        if port.shape[axis] == USUAL_SIZES.get(len(port.shape)) and (axis in spatial or not spatial)
+    ]
+    for size in (64, 32, 16, 8, 4):
+        largest = max(math.prod(port.shape) for layer in graph.layers for port in layer.outputs) if graph.layers else 0
+        if free and largest > _MOST_VALUES_IN_A_LAYER * TRIAL_BATCH:
+            graph = attempt(lowering, resized(shapes_of(graph), free, size)) or graph
+    return graph
+
+
+def _with_one_sample(lowering: Lowering, graph: Graph) -> Graph:
+    """Unless that would change what the model does."""
+    batch = [(index, port.axes.index("batch")) for index, port in enumerate(graph.inputs) if "batch" in port.axes]
+    single = attempt(lowering, resized(shapes_of(graph), batch, 1))
+    return single if single and _declared(single) == _declared(graph) else graph
+
+
+def _declared(graph: Graph) -> list[object]:
+    return [port.axes for port in (*graph.inputs, *graph.outputs)]

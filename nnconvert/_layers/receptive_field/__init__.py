@@ -1,0 +1,36 @@
+"""Total stride and receptive field, by following each axis of the input through a graph's operators."""
+
+from functools import reduce
+
+from nnconvert._layers.onnx_window import WINDOW_OPERATORS
+from nnconvert._layers.receptive_field.operators import Passage, Track, carry
+from nnconvert._layers.receptive_field.reach import Reach
+from nnconvert._model.graph import Graph
+
+
+def trace(graph: Graph) -> tuple[list[int], dict[str, dict[int, Track]]]:
+    """The input's spatial axes, which are those that some window slides along; and each value's tracks, by axis."""
+    spatial = set()
+    tracks = {port.name: {axis: Track(axis, Reach()) for axis in range(1, len(port.shape))} for port in graph.inputs}
+    for node in graph.nodes:
+        if node.op in ("Shape", "Size"):
+            continue
+        arrivals: dict[int, list[Track]] = {}
+        for position, name in enumerate(node.inputs):
+            for origin, track in tracks.get(name, {}).items():
+                if track.reach and track.in_order and node.op in WINDOW_OPERATORS and track.axis >= 2:
+                    spatial.add(origin)
+                arrivals.setdefault(origin, []).append(carry(track, Passage(graph, node, position)))
+        merged = {origin: reduce(_merged, found) for origin, found in arrivals.items()}
+        tracks |= dict.fromkeys(filter(None, node.outputs), merged)
+    return sorted(spatial), tracks
+
+
+def _merged(one: Track, other: Track) -> Track:
+    sees_all = one.sees_all or other.sees_all
+    if one.reach is None or other.reach is None:
+        placed, unplaced = (other, one) if one.reach is None else (one, other)
+        return (placed if unplaced.sees_all else unplaced)._replace(sees_all=sees_all)
+    if one.axis != other.axis:  # as in attention, where every position meets every other
+        return one._replace(sees_all=True)
+    return Track(one.axis, one.reach.joined(other.reach), sees_all, one.in_order and other.in_order)
