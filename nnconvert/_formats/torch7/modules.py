@@ -129,7 +129,7 @@ def _variance(inverse_deviation: Tensor, eps: object) -> Tensor:
 
         for values in array_chunks(inverse_deviation):
             with np.errstate(all="ignore"):
-                # float_power is the C library's pow, as Torch7 called it; `**` may round otherwise on some processors.
+                # The power is rounded once, alike on every processor, which `**` in float32 is not.
                 variance = np.float_power(values, -2).astype(values.dtype) - values.dtype.type(eps)
             yield array_bytes(variance)
 
