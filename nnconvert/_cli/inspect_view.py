@@ -1,5 +1,6 @@
 """`inspect` as text."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,15 +11,19 @@ from nnconvert._wording import bytes_text, count_text, listing, plural, shape_te
 _LABEL_WIDTH = 10
 _WIDEST_FACT = 160
 _MOST_DETAIL_LINES = 8
+_MOST_REFERENCES = 40
 # What nearly every PyTorch file refers to, and the tree shows anyway.
-_ORDINARY_REFERENCES = ("torch.", "collections.", "numpy.", "builtins.set", "_codecs.", "copyreg.", "nn.", "com.intel.")
+_ORDINARY_REFERENCES = re.compile(
+    r"torch\.(nn\.(modules|parameter|backends)\..*|_utils\._rebuild_\w+|(cuda\.|storage\.)?\w+(Storage|Tensor)|Size|device)"
+    r"|collections\.\w+|numpy\.(dtype|ndarray|_?core\.multiarray\.(scalar|_reconstruct))|builtins\.set|_codecs\.encode"
+    r"|(nn|cudnn|nngraph|graph)\.\w+|com\.intel\.analytics\..*"
+)
 
 
 def report(inspection: Inspection, *, modules: bool, params: bool, depth: int | None) -> list[Line]:
     facts = ", ".join(filter(None, [inspection.format, inspection.writer, bytes_text(inspection.bytes)]))
-    sections = [
-        [[Styled(inspection.file.name or str(inspection.file), "bold"), f"  {facts}"], *_labelled(_weights(inspection))]
-    ]
+    title: Line = [Styled(inspection.file.name or str(inspection.file), "bold"), f"  {facts}"]
+    sections = [[title, *_labelled(_weights(inspection))]]
     if inspection.modules and (depth is not None or not (modules or params)):
         from nnconvert._cli.module_tree import tree_rows
 
@@ -60,12 +65,19 @@ def _the_rest(inspection: Inspection) -> Iterator[tuple[str, str]]:
     yield from (("" if n else "also", line) for n, line in enumerate(lines))
     if others := [f"{key} ({plural(count, 'tensor')})" for key, count in inspection.others.items()]:
         yield "left", f"{listing(others, 4)}; see --key, --all"
-    unusual = [name for name in inspection.references if not name.startswith(_ORDINARY_REFERENCES)]
     if inspection.references:
-        ordinary = len(inspection.references) - len(unusual)
-        names = [*unusual[:40], *([plural(ordinary, "framework name")] if ordinary else [])]
-        names[-1] += f" and {len(unusual) - 40} more (none was run)" if len(unusual) > 40 else " (none was run)"
-        yield from (("" if n else "refers to", line) for n, line in enumerate(_filled(names)))
+        yield from (("" if n else "refers to", line) for n, line in enumerate(_filled(_references(inspection))))
+
+
+def _references(inspection: Inspection) -> list[str]:
+    """Every unusual name is spelt out, since one of them may be what an unsafe loader would have run."""
+    names = [name for name in inspection.references if not _ORDINARY_REFERENCES.fullmatch(name)]
+    ordinary = len(inspection.references) - len(names)
+    if len(names) > _MOST_REFERENCES:
+        names[_MOST_REFERENCES:] = [f"{len(names) - _MOST_REFERENCES:,} more (--json)"]
+    if ordinary:
+        names.append(plural(ordinary, "standard name"))
+    return [*names[:-1], f"{names[-1]} (none was run)"]
 
 
 def _value_text(value: Any) -> str:

@@ -1,6 +1,5 @@
 """The module tree as rows: repeated blocks folded, and no deeper than a screen can show."""
 
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,7 +15,13 @@ from nnconvert._wording import count_text, listing, shape_text
 _SCREENFUL = 30
 _LONGEST_PATTERN = 8  # of layers that repeat, as in Conv, BatchNorm, ReLU
 _MOST_TENSORS_IN_A_ROW = 5
-TIMES = "\N{MULTIPLICATION SIGN}"
+_SIZES_IN_AND_OUT = (
+    ("in_channels", "out_channels"),
+    ("in_features", "out_features"),
+    ("nInputPlane", "nOutputPlane"),
+    ("inputSize", "outputSize"),
+)
+_TIMES = "\N{MULTIPLICATION SIGN}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +53,7 @@ def describe(module: ModuleInfo, tensors: list[TensorInfo]) -> str:
     """Its class and options or, where the file has no classes, its own tensors."""
     ties = [f"{_leaf(tensor)} tied to {tensor.tied_to}" for tensor in tensors if tensor.tied_to]
     if module.type:
-        settings = ", ".join(f"{name}={_option_text(value)}" for name, value in module.options.items())
+        settings = ", ".join(_settings(module.options))
         return "; ".join([f"{module.type}({settings})" if settings else module.type, *ties])
     parts = [f"{_leaf(t)} {shape_text(t.shape)}" for t in tensors if not is_running_statistic(t.name)]
     statistics = ["running statistics"] if len(parts) < len(tensors) else []
@@ -96,8 +101,11 @@ class _Tree:
     def _folded(self, module: ModuleInfo) -> Iterator[_Branch]:
         names = self._children(module)
         steps = [name.removeprefix(f"{module.name}.") for name in names]
-        # Only numbered modules fold: q, k and v are alike too, but their names are the news.
-        kinds = [(self._kind(name), re.sub(r"\d+", "", step)) for name, step in zip(names, steps, strict=True)]
+        # Only numbered layers and blocks fold: q, k and v are alike too, but their names are the news.
+        kinds = [
+            (self._kind(name), re.sub(r"\d+", "", step) if step.isdigit() or self._modules[name].children else step)
+            for name, step in zip(names, steps, strict=True)
+        ]
         at = 0
         while at < len(names):
             period, repeats = _repetition(kinds, at)
@@ -126,8 +134,7 @@ def _repetition(kinds: list[tuple[int, str]], start: int) -> tuple[int, int]:
 
 
 def _span(first: str, last: str) -> str:
-    stem = os.path.commonprefix([first, last]).rstrip("0123456789")  # noqa: RUF071
-    return first if first == last else f"{first}-{last.removeprefix(stem)}"
+    return first if first == last else f"{first}-{last.removeprefix(first.rstrip('0123456789'))}"
 
 
 def _tensor_branch(tensor: TensorInfo) -> _Branch:
@@ -144,7 +151,7 @@ def _rows(top: _Branch, depth: int) -> Iterator[list[Cell]]:
 def _rows_below(parent: _Branch, depth: int, indent: str) -> Iterator[list[Cell]]:
     for branch in parent.branches if depth else ():
         is_last = branch is parent.branches[-1]
-        times = f" {TIMES}{branch.repeats}" if branch.repeats > 1 else ""
+        times = f" {_TIMES}{branch.repeats}" if branch.repeats > 1 else ""
         yield [f"{indent}{'└' if is_last else '├'} {branch.label}{times}", _text(branch, depth > 1), branch.parameters]
         yield from _rows_below(branch, depth - 1, indent + ("  " if is_last else "│ "))
 
@@ -161,6 +168,16 @@ def _text(branch: _Branch, is_open: bool) -> Cell:
 
 def _leaf(tensor: TensorInfo) -> str:
     return tensor.name.rpartition(".")[2]
+
+
+def _settings(options: dict[str, Any]) -> Iterator[str]:
+    """Sizes in and out first, as 3→64, which leaves room for the rest on a narrow screen."""
+    sizes = next((pair for pair in _SIZES_IN_AND_OUT if options.keys() >= set(pair)), ())
+    if sizes:
+        yield "→".join(str(options[name]) for name in sizes)
+    for name, value in options.items():
+        if name not in sizes:
+            yield f"{name.replace('kernel_size', 'kernel')}={_option_text(value)}"
 
 
 def _option_text(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""A model inside gzip, bzip2, xz, zip or tar. It is unpacked to a temporary file, which lives as long as its tensors."""
+"""A model inside gzip, bzip2, xz, zip or tar, unpacked to a temporary file that lives as long as its tensors."""
 
 import os
 import re

@@ -105,7 +105,8 @@ def _candidates(holder: _Holder) -> list[_Holder]:
     is_state_dict = any(h.is_tensor and "." in h.place.step for h in holder.inner)
     if is_state_dict and all(_rank(group) > _MODEL for group in groups):
         return [holder]
-    if not any(_holds_a_model(group) for group in groups) and (has_own_tensors or len(groups) != 1):
+    only_wraps = len(groups) == 1 and not has_own_tensors and _rank(holder) > _MODEL
+    if not only_wraps and not any(_holds_a_model(group) for group in groups):
         return [holder]  # nested dicts of arrays, one for each layer
     found = [candidate for group in groups for candidate in _candidates(group)]
     found = [c for c in found if _holds_a_model(c) or "weight" in members(c.place.value)] or found

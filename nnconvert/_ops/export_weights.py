@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from nnconvert._errors import UnsupportedError, UsageError
+from nnconvert._errors import UnsupportedError
 from nnconvert._formats.output import Stage, staged_folder
 from nnconvert._formats.stream import Track
 from nnconvert._model.checkpoint import Checkpoint

@@ -1,0 +1,113 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from nnconvert._errors import UnreadableError, UnsupportedError, UsageError
+from nnconvert._model.arrays import from_array
+from nnconvert._model.checkpoint import Contents
+from nnconvert._model.module import Module
+from nnconvert._model.selection import narrow, select
+
+NAMES = ["fc.weight", "fc.bias"]
+
+
+def tensor():
+    return from_array(np.zeros(2, "float32"))
+
+
+def weights(names=NAMES):
+    return {name: tensor() for name in names}
+
+
+def optimizer():
+    return {"state": {n: weights(["exp_avg", "exp_avg_sq"]) for n in range(2)}, "param_groups": [{"lr": 0.1}]}
+
+
+def net():
+    return Module("Net", children={"fc": Module("Linear", parameters=weights(["weight", "bias"]))})
+
+
+def choose(root, key=None, all_tensors=False):
+    return select(Path("file"), Contents("test", root, []), key, all_tensors)
+
+
+@pytest.mark.parametrize(
+    ("root", "key", "left"),
+    [
+        (weights(), None, []),
+        (net(), None, []),
+        ({"opt": optimizer(), "model": weights(), "best": tensor()}, "model", ["opt", "best"]),
+        ({"model_ema": weights(), "model": weights()}, "model", ["model_ema"]),
+        ({"ema": {"state_dict": weights()}, "generator": weights()}, "generator", ["ema"]),
+        ({"model": None, "ema": net()}, "ema", []),
+        ({"model": net(), "state_dict": weights()}, "state_dict", ["model"]),
+        ({"critic_state_dict": weights(), "modelStateDict": weights()}, "modelStateDict", ["critic_state_dict"]),
+        ({"run": {"student": weights(), "rng": [tensor()]}}, "run.student", ["run.rng"]),
+        ([optimizer(), weights(), 12], "1", ["0"]),
+        ({**weights(), "optimizer": optimizer(), "ema": weights()}, None, ["optimizer", "ema"]),
+        ({"model": {"fc": weights(["weight", "bias"])}, "flat": tensor()}, "model", ["flat"]),
+    ],
+)
+def test_the_trained_model_is_taken(root, key, left):
+    checkpoint = choose(root)
+    assert (checkpoint.key, list(checkpoint.tensors), list(checkpoint.others)) == (key, NAMES, left)
+
+
+@pytest.mark.parametrize(
+    ("root", "names"),
+    [
+        (weights(["scaler.mean", "loss.weight", "ema.decay", "optimizer"]), None),
+        ({"fc.bias": tensor(), "fc._packed": (tensor(), tensor())}, ["fc.bias", "fc._packed.0", "fc._packed.1"]),
+        ({"a": weights(["w"]), "b": weights(["w"])}, ["a.w", "b.w"]),
+        ({"model": {"up": weights(["0.w"]), "down": weights(["0.w"])}}, ["up.0.w", "down.0.w"]),
+        ({-1: tensor(), (1, 2): tensor()}, ["-1", "(1, 2)"]),
+        ([tensor(), tensor()], ["0", "1"]),
+        (tensor(), ["tensor"]),
+        ({"epoch": 3}, []),
+        (optimizer(), []),
+    ],
+)
+def test_names(root, names):
+    assert list(choose(root).tensors) == (list(root) if names is None else names)
+
+
+def test_a_tie_lists_the_candidates_and_a_key_settles_it():
+    root = {"G": weights(), "D": weights(["out.weight"]), "optimizer": optimizer()}
+    with pytest.raises(UsageError, match=r"G \(2 tensors\), D \(1 tensor\)"):
+        choose(root)
+    assert list(choose(root, "D").tensors) == ["out.weight"]
+    assert len(choose(root, all_tensors=True).tensors) == 2 + 1 + 4
+    with pytest.raises(UsageError, match="Did you mean optimizer"):
+        choose(root, "optimiser")
+
+
+def test_two_tensors_never_share_a_name():
+    with pytest.raises(UnsupportedError, match="both be named"):
+        choose({1: tensor(), "1": tensor()})
+
+
+def test_a_cycle_is_cut_and_a_shared_value_keeps_each_name():
+    shared = weights(["w"])
+    root = {"a": shared, "b": shared}
+    root["self"] = root
+    assert list(choose(root).tensors) == ["a.w", "b.w"]
+
+
+def test_references_that_multiply_are_refused():
+    root = [0] * 1000
+    for _ in range(60):
+        root = [root, root]
+    with pytest.raises(UnreadableError, match="shared references"):
+        choose(root)
+
+
+@pytest.mark.parametrize("root", [net(), weights()])
+def test_narrowing(root):
+    checkpoint = choose(root)
+    assert list(narrow(checkpoint, "fc", None).tensors) == ["weight", "bias"]
+    assert list(narrow(checkpoint, None, "*.bias").tensors) == ["fc.bias"]
+    with pytest.raises(UsageError, match="Did you mean fc"):
+        narrow(checkpoint, "fc1", None)
+    with pytest.raises(UsageError, match="no tensor matches"):
+        narrow(checkpoint, None, "bias")
