@@ -47,7 +47,7 @@ class DeflatedStorage:
     def __init__(self, source: Source, start: int, stored_bytes: int, nbytes: int, crc: int | None) -> None:
         if nbytes > _BEST_RATIO * (stored_bytes + 1):
             raise damaged(f"a zip member declares {nbytes:,} bytes, more than its {stored_bytes:,} can inflate to")
-        self.source, self.nbytes, self.crc = source, nbytes, crc
+        self.source, self.start, self.nbytes, self.crc = source, start, nbytes, crc
         self._range = start, start + stored_bytes
         self._spacing = (nbytes // (_MOST_BOOKMARKS * CHUNK_BYTES) + 1) * CHUNK_BYTES
         self._bookmarks: list[_Inflater] = []
