@@ -8,6 +8,7 @@ from typing import Any
 
 from nnconvert import __version__
 from nnconvert._errors import UnsupportedError
+from nnconvert._formats.wire import field_header, varint
 from nnconvert._model.graph import Graph, Node, Port
 from nnconvert._model.storage import Bytes
 from nnconvert._model.tensor import Tensor
@@ -22,8 +23,8 @@ INLINE_LIMIT = (2 << 30) - (16 << 20)
 _PAGE_BYTES = 4096
 
 # Field numbers, from onnx.proto.
-_MODEL_IR, _MODEL_PRODUCER, _MODEL_PRODUCER_VERSION, _MODEL_GRAPH, _MODEL_OPSET = 1, 2, 3, 7, 8
-_GRAPH_NODE, _GRAPH_NAME, _GRAPH_INITIALIZER, _GRAPH_INPUT, _GRAPH_OUTPUT = 1, 2, 5, 11, 12
+_MODEL_IR, _MODEL_PRODUCER, _MODEL_PRODUCER_VERSION, MODEL_GRAPH, _MODEL_OPSET = 1, 2, 3, 7, 8
+_GRAPH_NODE, _GRAPH_NAME, GRAPH_INITIALIZER, _GRAPH_INPUT, _GRAPH_OUTPUT = 1, 2, 5, 11, 12
 _NODE_INPUT, _NODE_OUTPUT, _NODE_NAME, _NODE_OP, _NODE_ATTRIBUTE = 1, 2, 3, 4, 5
 _TENSOR_DIMS, _TENSOR_TYPE, _TENSOR_NAME, _TENSOR_DATA, _TENSOR_EXTERNAL, _TENSOR_LOCATION = 1, 2, 8, 9, 13, 14
 _ATTRIBUTE_NAME, _ATTRIBUTE_TYPE = 1, 20
@@ -48,20 +49,20 @@ def write_with_weights(path: Path, model: bytes, graph: bytes, weights: Mapping[
     if len(model) + len(graph) + sum(len(heads[name]) + t.nbytes for name, t in weights.items()) >= INLINE_LIMIT:
         external = {name: tensor for name, tensor in weights.items() if tensor.nbytes >= _PAGE_BYTES}
         places = _write_data(data_path(path), external, track)
-        graph += _fields(_GRAPH_INITIALIZER, (heads[name] + place for name, place in places.items()))
+        graph += _fields(GRAPH_INITIALIZER, (heads[name] + place for name, place in places.items()))
     inline = [(_initializer_start(heads[name], t.nbytes), t) for name, t in weights.items() if name not in external]
     with path.open("wb") as file:
-        file.write(model + _start(_MODEL_GRAPH, len(graph) + sum(len(start) + t.nbytes for start, t in inline)) + graph)
+        file.write(
+            model + field_header(MODEL_GRAPH, len(graph) + sum(len(start) + t.nbytes for start, t in inline)) + graph
+        )
         for start, tensor in inline:
             file.write(start)
             file.writelines(track(tensor.chunks()))
 
 
-def expose(values: Mapping[str, str]) -> bytes:
-    """Bytes that, appended to an ONNX file, add an output for each name, with the value that it maps to."""
-    copies = [Node("Identity", (value,), (name,), {}, name) for name, value in values.items() if value != name]
-    nodes = _fields(_GRAPH_NODE, (_node(node, f"{node.layer}/exposed") for node in copies))
-    return _field(_MODEL_GRAPH, nodes + _fields(_GRAPH_OUTPUT, (_field(1, name) for name in values)))
+def expose(values: Iterable[str]) -> bytes:
+    """Bytes that, appended to an ONNX file, make outputs of `values`: protobuf merges a message that occurs again."""
+    return _field(MODEL_GRAPH, _fields(_GRAPH_OUTPUT, (_field(1, name) for name in values)))
 
 
 def data_path(path: Path) -> Path:
@@ -94,8 +95,8 @@ def _write_data(path: Path, tensors: Mapping[str, Tensor], track: Track) -> dict
 
 def _initializer_start(head: bytes, nbytes: int) -> bytes:
     """All of an initializer that comes before its values."""
-    head += _start(_TENSOR_DATA, nbytes)
-    return _start(_GRAPH_INITIALIZER, len(head) + nbytes) + head
+    head += field_header(_TENSOR_DATA, nbytes)
+    return field_header(GRAPH_INITIALIZER, len(head) + nbytes) + head
 
 
 def _tensor_head(name: str, tensor: Tensor) -> bytes:
@@ -137,20 +138,8 @@ def _fields(number: int, values: Iterable[int | float | str | bytes]) -> bytes:
 
 def _field(number: int, value: int | float | str | bytes) -> bytes:
     if isinstance(value, int):
-        return _varint(number << 3) + _varint(value % (1 << 64))
+        return varint(number << 3) + varint(value)
     if isinstance(value, float):
-        return _varint(number << 3 | 5) + struct.pack("<f", c_float(value).value)  # too large becomes infinite
+        return varint(number << 3 | 5) + struct.pack("<f", c_float(value).value)  # too large becomes infinite
     data = value.encode("utf-8", "backslashreplace") if isinstance(value, str) else value
-    return _start(number, len(data)) + data
-
-
-def _start(number: int, length: int) -> bytes:
-    return _varint(number << 3 | 2) + _varint(length)
-
-
-def _varint(number: int) -> bytes:
-    data = bytearray()
-    while number > 0x7F:
-        data.append(number & 0x7F | 0x80)
-        number >>= 7
-    return bytes((*data, number))
+    return field_header(number, len(data)) + data

@@ -1,4 +1,4 @@
-"""The classifiers of torchvision 0.29.1. Written by tests/generate/architecture_table.py: do not edit."""
+"""Classifiers of torchvision 0.29.1. Written by tests/generate/architecture_table.py: do not edit."""
 
 from typing import Any
 

@@ -10,7 +10,7 @@ from torchvision import models
 from nnconvert._ops import architecture_table
 from nnconvert._ops.architectures import signature
 
-HEADER = '''"""The classifiers of torchvision {version}. Written by tests/generate/architecture_table.py: do not edit."""
+HEADER = '''"""Classifiers of torchvision {version}. Written by tests/generate/architecture_table.py: do not edit."""
 
 from typing import Any
 

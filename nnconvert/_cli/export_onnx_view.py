@@ -1,0 +1,27 @@
+"""What an ONNX export wrote, and last of all what was proved."""
+
+from nnconvert._cli.terminal import Line, Styled, print_lines, table
+from nnconvert._ops.export_onnx import OnnxExport
+from nnconvert._ops.onnx.draft import axes_text
+from nnconvert._ops.onnx.proof import RUNS, Proof
+from nnconvert._wording import bytes_text, plural, shape_text
+
+
+def show(result: OnnxExport) -> None:
+    model, *data = result.files
+    beside = f" with its weights in {data[0].name}" if data else ""
+    lines: list[Line] = [
+        ["wrote ", Styled(str(model), "bold"), f"{beside}: {bytes_text(result.bytes)}, opset {result.opset}"]
+    ]
+    rows = [[f"  {value.name}", value.dtype, axes_text(value.shape)] for value in (*result.inputs, *result.outputs)]
+    verdict = _verdict(result.proof) if result.proof else [Styled("not verified", "yellow")]
+    print_lines([*lines, *table(rows, "<<<"), *verdict])
+
+
+def _verdict(proof: Proof) -> list[Line]:
+    runs = " and ".join(shape_text(shapes[0]) for shapes in proof.input_shapes if shapes)
+    found = [f"compared {plural(proof.layers_compared, 'layer')}"] if proof.layers_compared else []
+    found += [] if proof.error is None else [f"outputs are within {proof.error:.1e} of their scale"]
+    facts = [f"ran {runs or 'it'} on {proof.device}", *(["; ".join(found)] if found else [])]
+    style = "yellow" if proof.wording == RUNS else "bold green"
+    return [*(Styled(fact, "dim") for fact in facts), Styled(proof.wording, style)]

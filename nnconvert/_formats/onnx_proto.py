@@ -1,0 +1,125 @@
+"""ONNX models that others made, torch's exporter among them: as a ModelProto, with the weights beside it."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from onnx import numpy_helper
+
+from nnconvert._errors import UnsupportedError, damaged
+from nnconvert._formats.cursor import Cursor
+from nnconvert._formats.neighbours import neighbour
+from nnconvert._formats.onnx_tensors import NAME
+from nnconvert._formats.wire import Message, Span, Wire, field_header, fields, varint
+from nnconvert._formats.write_onnx import GRAPH_INITIALIZER, MODEL_GRAPH, Track, write_with_weights
+from nnconvert._model.arrays import from_array
+from nnconvert._model.dtype import BY_ONNX
+from nnconvert._model.graph import Port
+from nnconvert._model.source import Source
+from nnconvert._model.tensor import Tensor
+
+# Where torch's exporters record stack traces, which name the author's files.
+_SOURCE_MARKS = ("pkg.torch.", "pkg.onnxscript.")
+
+
+def read_proto(path: Path, tensors: Mapping[str, Tensor]) -> tuple[onnx.ModelProto, dict[str, Tensor]]:
+    """The file without the initializers that are among `tensors`, which stay on disk; and those."""
+    wire = Wire(Source(path), "the ONNX model")
+    if wire.source.head[:1] != b"\x08":
+        raise UnsupportedError("this ONNX model is inside an archive or folder. Unpack it, and name the .onnx file.")
+    graph = wire.root().message(MODEL_GRAPH)
+    names = {span: Message(wire, [span]).text(NAME) for span in graph.spans(GRAPH_INITIALIZER)}
+    lazy = {span: name for span, name in names.items() if name in tensors}
+    parts = wire.root().spans(MODEL_GRAPH)
+    try:
+        model = onnx.ModelProto.FromString(_without(wire.source, Span(0, wire.source.size), parts))
+        for part in parts:
+            model.graph.MergeFromString(_without(wire.source, part, lazy))
+    except DecodeError as error:
+        raise damaged(f"it is no valid ONNX model ({error})") from None
+    for tensor in _stored_tensors(model):
+        _bring_inline(tensor, path.parent)
+    return model, {name: tensors[name] for name in lazy.values()}
+
+
+def take_weights(model: onnx.ModelProto) -> dict[str, Tensor]:
+    """Moves the initializers out of `model`, which protobuf could not serialise from 2 GiB on."""
+    weights = {tensor.name: from_array(numpy_helper.to_array(tensor)) for tensor in model.graph.initializer}
+    model.graph.ClearField("initializer")
+    return weights
+
+
+def write_proto(path: Path, model: onnx.ModelProto, weights: Mapping[str, Tensor], track: Track) -> None:
+    """Leaves out stack traces, and with them local paths."""
+    top = onnx.ModelProto()
+    top.CopyFrom(model)
+    for node in _all_nodes(top):
+        node.ClearField("doc_string")
+        node.ClearField("metadata_props")
+    for part in (top.graph, *top.graph.input, *top.graph.output, *top.graph.value_info):
+        kept = [entry for entry in part.metadata_props if not entry.key.startswith(_SOURCE_MARKS)]
+        part.ClearField("metadata_props")
+        part.metadata_props.extend(kept)
+    graph = top.graph.SerializeToString(deterministic=True)
+    top.ClearField("graph")
+    write_with_weights(path, top.SerializeToString(deterministic=True), graph, weights, track)
+
+
+def declared_port(value: onnx.ValueInfoProto) -> Port:
+    """Its `shape` has 1 for each size that is not fixed."""
+    tensor = value.type.tensor_type
+    if tensor.elem_type not in BY_ONNX:
+        raise UnsupportedError(
+            f"{value.name} is no tensor of numbers, and nnconvert handles only such inputs and outputs."
+        )
+    axes = tuple(
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None for d in tensor.shape.dim
+    )
+    return Port(value.name, BY_ONNX[tensor.elem_type], tuple(a if isinstance(a, int) else 1 for a in axes), axes)
+
+
+def node_outputs(model: onnx.ModelProto) -> dict[str, tuple[str, ...]]:
+    """For a model that has no layers, its nodes stand in."""
+    found: dict[str, tuple[str, ...]] = {}
+    for node in model.graph.node:
+        if node.op_type != "Constant" and (outputs := tuple(filter(None, node.output))):
+            found[node.name if node.name and node.name not in found else outputs[0]] = outputs
+    return found
+
+
+def _without(source: Source, message: Span, left_out: Iterable[Span]) -> bytes:
+    """ONNX's models and graphs hold only varints and delimited fields."""
+    cursor, skipped, data = Cursor(source), set(left_out), bytearray()
+    for number, value in fields(Cursor(source), message):
+        if isinstance(value, int):
+            data += varint(number << 3) + varint(value)
+        elif value not in skipped:
+            cursor.position = value.start
+            data += field_header(number, value.length) + cursor.take(value.length)
+    return bytes(data)
+
+
+def _all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    pending = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    while pending:
+        yield (node := pending.pop())
+        pending += (inner for a in node.attribute for graph in (a.g, *a.graphs) for inner in graph.node)
+
+
+def _stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    attributes = [attribute for node in _all_nodes(model) for attribute in node.attribute]
+    yield from (tensor for a in attributes for tensor in (a.t, *a.tensors))
+    for graph in (model.graph, *(graph for a in attributes for graph in (a.g, *a.graphs))):
+        yield from graph.initializer
+        yield from (part for sparse in graph.sparse_initializer for part in (sparse.values, sparse.indices))
+
+
+def _bring_inline(tensor: onnx.TensorProto, folder: Path) -> None:
+    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        place = {entry.key: entry.value for entry in tensor.external_data}
+        source = Source(neighbour(folder, place.get("location", "")))
+        offset = int(place.get("offset", 0))
+        tensor.raw_data = source.read(offset, int(place.get("length", source.size - offset)))
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")

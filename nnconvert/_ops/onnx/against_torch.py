@@ -1,0 +1,87 @@
+"""Holds what onnxruntime computed against PyTorch, layer by layer."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from torch import nn
+
+from nnconvert._errors import MismatchError
+from nnconvert._model.arrays import Array
+from nnconvert._ops.onnx.closeness import HALF, Gap, Tolerance, gaps, has_nan, worst
+from nnconvert._runtime.trace import Trace, trace
+from nnconvert._wording import shape_text
+
+# Rounding may move the outputs this many times further than it moved the worst layer.
+_GROWTH = 10
+# Past this share of their scale, outputs are no longer the model's, however sound each layer is.
+_LARGEST_HALF_ERROR = 0.1
+
+
+class Agreement(NamedTuple):
+    layers: int
+    error: float  # of the outputs, as a share of their scale
+
+
+class NoProofError(Exception):
+    """PyTorch gives NaN, and agreeing on that proves nothing."""
+
+
+def first_nan(wanted: Trace) -> str | None:
+    name = next((name for name, arrays in wanted.layers.items() if has_nan(arrays)), None)
+    return f"layer {name}" if name is not None else "the output" if has_nan(wanted.outputs) else None
+
+
+def compare(model: nn.Module, inputs: Sequence[Array], found: Trace, wanted: Trace, tolerance: Tolerance) -> Agreement:
+    drift = max((worst(found.layers[name], arrays).relative for name, arrays in wanted.layers.items()), default=0.0)
+    if drift > tolerance.layer:
+        _compare_each_alone(model, inputs, found, tolerance)
+    if place := first_nan(wanted):
+        raise NoProofError(f"PyTorch itself gives NaN from {place} on")
+    outputs = worst(found.outputs, wanted.outputs)
+    allowed = max(tolerance.output, min(_GROWTH * drift, _LARGEST_HALF_ERROR if tolerance is HALF else 1.0))
+    if outputs.absolute > allowed * outputs.scale + (tolerance.floor if drift > tolerance.layer else 0):
+        raise _mismatch("the output", outputs, inputs, tolerance)
+    return Agreement(len(wanted.layers), outputs.relative)
+
+
+def _compare_each_alone(model: nn.Module, inputs: Sequence[Array], found: Trace, tolerance: Tolerance) -> None:
+    """Tells a wrong layer from rounding that grew with depth, by feeding each torch layer onnxruntime's own input.
+
+    A layer may still magnify one rounding, as a norm of nearly equal values does. That is measured, by moving its
+    input a rounding up and down.
+    """
+
+    def run(step: float) -> Trace:
+        forced = {name: _nudged(arrays, step) for name, arrays in found.layers.items()}
+        return trace(model, _nudged(inputs, step), found.layers, forced)
+
+    alone, moved = run(0), [run(tolerance.step), run(-tolerance.step)]
+    modules = dict(model.named_modules())
+    for name, wanted in alone.layers.items():
+        if has_nan(wanted):
+            return
+        module = modules.get(name) or modules[name.partition("#")[0]]
+        floor = tolerance.floor if tolerance is HALF or not list(module.parameters()) else 0
+        noises = [gaps(other.layers.get(name, wanted), wanted) for other in moved]
+        for gap, *noise in zip(gaps(found.layers[name], wanted), *noises, strict=False):
+            magnified = max((n.absolute for n in noise if not n.problem), default=0)
+            if gap.absolute > tolerance.layer * gap.scale + floor + 4 * magnified:
+                kind = type(module).__name__
+                raise _mismatch(f"layer {name} ({kind})" if name else f"the model ({kind})", gap, inputs, tolerance)
+
+
+def _nudged(arrays: Sequence[Array], step: float) -> list[Array]:
+    signs = np.random.default_rng(0)
+    return [
+        x * (1 + step * signs.choice(np.array([-1, 1], np.float32), x.shape)) if step and x.dtype.kind == "f" else x
+        for x in arrays
+    ]
+
+
+def _mismatch(place: str, gap: Gap, inputs: Sequence[Array], tolerance: Tolerance) -> MismatchError:
+    shapes = " and ".join(shape_text(array.shape) for array in inputs)
+    advice = "float16 may be too narrow for it: leave out --dtype." if tolerance is HALF else "Please report this."
+    return MismatchError(
+        f"the export differs from PyTorch: {place} {gap}, for the input {shapes}.\nNo file was written. {advice}"
+    )

@@ -1,0 +1,71 @@
+"""How far two results are apart, and how far they may be."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nnconvert._model.arrays import Array
+from nnconvert._wording import shape_text
+
+
+class Tolerance(NamedTuple):
+    """Each but `floor` is a share of the largest expected value."""
+
+    layer: float
+    output: float
+    reference: float  # which other hardware may have computed
+    step: float  # about one rounding
+    floor: float  # absolute: runtimes approximate exp and tanh to this, and float16 holds nothing smaller
+
+
+SINGLE = Tolerance(layer=3e-5, output=3e-4, reference=1e-3, step=2.4e-7, floor=5e-7)
+HALF = Tolerance(layer=4e-3, output=2e-2, reference=2e-2, step=1e-3, floor=5e-7)
+
+
+class Gap(NamedTuple):
+    absolute: float  # infinite where shapes, NaNs or infinities differ
+    scale: float  # the largest finite expected magnitude
+    problem: str | None = None  # why it is infinite
+
+    @property
+    def relative(self) -> float:
+        return self.absolute / self.scale if self.scale else math.inf if self.absolute else 0.0
+
+    def __str__(self) -> str:
+        return self.problem or f"is off by {self.absolute:.3g} where values reach {self.scale:.3g}"
+
+
+def gaps(found: Sequence[Array], wanted: Sequence[Array]) -> list[Gap]:
+    if len(found) != len(wanted):
+        return [Gap(math.inf, 1.0, f"gives {len(found)} tensors in place of {len(wanted)}")]
+    return [gap(one, other) for one, other in zip(found, wanted, strict=True)]
+
+
+def worst(found: Sequence[Array], wanted: Sequence[Array]) -> Gap:
+    return max(gaps(found, wanted), key=lambda one: one.relative, default=Gap(0.0, 0.0))
+
+
+def gap(found: Array, wanted: Array) -> Gap:
+    """Equal infinities agree. A NaN agrees with nothing."""
+    if found.shape != wanted.shape:
+        return Gap(math.inf, 1.0, f"has the shape {shape_text(found.shape)} in place of {shape_text(wanted.shape)}")
+    found, wanted = (x.astype(np.promote_types(x.dtype, np.float32), copy=False) for x in (found, wanted))
+    with np.errstate(invalid="ignore", over="ignore"):
+        absolute = _largest(found - wanted)
+    if math.isfinite(absolute):
+        return Gap(absolute, _largest(wanted))
+    finite = np.isfinite(found) & np.isfinite(wanted)
+    if (found[~finite] != wanted[~finite]).any():
+        kind = "NaN" if np.isnan(found).any() else "infinity" if np.isinf(found).any() else "numbers"
+        return Gap(math.inf, 1.0, f"gives {kind} where it should not")
+    return Gap(_largest(found[finite].astype(np.float64) - wanted[finite]), _largest(wanted[finite]))
+
+
+def has_nan(arrays: Sequence[Array]) -> bool:
+    return any(array.dtype.kind == "f" and math.isnan(array.max(initial=0)) for array in arrays)
+
+
+def _largest(values: Array) -> float:
+    return float(np.maximum(values.max(initial=0), -values.min(initial=0)))

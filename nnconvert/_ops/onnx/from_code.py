@@ -1,0 +1,108 @@
+"""The route for a forward pass that is code: the user's model, or the file's own, exported by torch."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from torch import nn
+from torch.export import ExportedProgram
+
+from nnconvert._errors import UsageError
+from nnconvert._formats import onnx_proto
+from nnconvert._model.checkpoint import Checkpoint
+from nnconvert._model.dtype import FLOAT16, DType
+from nnconvert._model.tensor import Shape
+from nnconvert._ops.architectures import match_architecture
+from nnconvert._ops.model_code import ModelCode
+from nnconvert._ops.onnx.draft import BATCH, Draft, at_shapes, axes_text
+from nnconvert._runtime import torch_export
+from nnconvert._runtime.examples import find_examples
+from nnconvert._runtime.foreign_code import guarded
+from nnconvert._runtime.load_weights import differences, load_weights
+from nnconvert._runtime.spec import build_named, build_spec_file
+from nnconvert._runtime.trusted import FlatProgram, load_trusted
+from nnconvert._wording import shape_text
+
+
+def from_code(
+    checkpoint: Checkpoint, code: ModelCode, shapes: Sequence[Shape] | None, opset: int, dtype: DType
+) -> Draft:
+    model, notes = torch_model(checkpoint, code)
+    if isinstance(model, FlatProgram):
+        draft = _draft(torch_export.export_program(model.program, opset, dtype == FLOAT16), model, opset, notes, 1)
+        draft = at_shapes(draft, shapes or model.saved_shapes)
+    else:
+        architecture = match_architecture(checkpoint.tensors)
+        examples = find_examples(model, shapes, [architecture.input_shape] if architecture else [])
+        found = [tuple(tensor.shape) for tensor in examples.tensors]
+        if shapes is None:
+            notes.append(f"guessed the input {shape_text(found[0])}; --input-shape sets another.")
+        exported = torch_export.export_module(model, examples, opset, dtype == FLOAT16)
+        draft = at_shapes(_draft(exported, model, opset, notes, examples.highest_index), found)
+    if draft.inputs and BATCH not in draft.inputs[0].axes:
+        draft.notes.append(f"the model fixes its input at {axes_text(draft.inputs[0].axes)}, batch included.")
+    return draft
+
+
+def torch_model(checkpoint: Checkpoint, code: ModelCode) -> tuple[nn.Module, list[str]]:
+    """The model that `code` supplies, with the file's weights, in float32 and evaluation mode; and notes."""
+    notes = []
+    if code.model is None:
+        loaded = load_trusted(checkpoint.contents.files[0], checkpoint.key)
+        if isinstance(loaded, ExportedProgram):
+            if checkpoint.part:
+                raise UsageError("a .pt2 program is one graph, so --module cannot take a part of it. Leave it out.")
+            return FlatProgram(loaded), []
+        model = _part(loaded, checkpoint.part) if checkpoint.part else loaded
+    else:
+        model = _built(code.model, code)
+        if checkpoint.part and checkpoint.part in dict(
+            model.named_modules()
+        ):  # the class may be the part, or the whole
+            is_the_part = bool(checkpoint.tensors) and checkpoint.tensors.keys() <= model.state_dict().keys()
+            model = model if is_the_part else _part(model, checkpoint.part)
+        notes = load_weights(model, checkpoint.tensors)
+    if checkpoint.stored_module:
+        notes += differences(model, checkpoint.stored_module)
+    with guarded("preparing the model"):
+        model.cpu().float().eval()
+        return _without_wrappers(model), notes
+
+
+def _built(name: str, code: ModelCode) -> nn.Module:
+    if not name.lower().endswith(".json"):
+        return build_named(name, code.args, code.trust_code)
+    if code.args is not None:
+        raise UsageError("a JSON spec holds its own arguments. Leave out --args.")
+    return build_spec_file(Path(name), code.trust_code)
+
+
+def _part(model: nn.Module, name: str) -> nn.Module:
+    with guarded(f"taking --module {name}"):
+        parts: dict[str, nn.Module] = dict(model.named_modules(remove_duplicate=False))
+        return parts[name]
+
+
+def _without_wrappers(model: nn.Module) -> nn.Module:
+    """DataParallel would look for the GPUs that it was trained on."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _without_wrappers(model.module)
+    for name, child in model.named_children():
+        if (bare := _without_wrappers(child)) is not child:
+            setattr(model, name, bare)
+    return model
+
+
+def _draft(exported: torch_export.Exported, model: nn.Module, opset: int, notes: list[str], highest: int) -> Draft:
+    proto = exported.proto
+    weights = onnx_proto.take_weights(proto)
+    inputs = [onnx_proto.declared_port(value) for value in proto.graph.input]
+    return Draft(
+        lambda path, track: onnx_proto.write_proto(path, proto, weights, track),
+        sum(tensor.nbytes for tensor in weights.values()),
+        opset,
+        [port._replace(index_range=(0, highest)) if port.dtype.kind == "int" else port for port in inputs],
+        [onnx_proto.declared_port(value) for value in proto.graph.output],
+        exported.layers or onnx_proto.node_outputs(proto),
+        notes,
+        lambda: model,
+    )

@@ -1,0 +1,61 @@
+"""The refusal for a forward pass that the file does not determine: what is missing, and what to type."""
+
+import shlex
+from collections.abc import Iterator
+
+from nnconvert._errors import UnsupportedError
+from nnconvert._frontends.lower import exportable_parts
+from nnconvert._layers.errors import NeedsCodeError
+from nnconvert._model.checkpoint import Checkpoint
+from nnconvert._model.module import join
+from nnconvert._ops.architectures import Architecture, match_architecture
+from nnconvert._wording import listing
+
+
+def signpost(checkpoint: Checkpoint, error: NeedsCodeError) -> UnsupportedError:
+    key = ["--key", checkpoint.key] if checkpoint.key and checkpoint.others else []
+    whole = shlex.join(["nnconvert", "export", str(checkpoint.path), "--onnx", *key])
+    command = f"{whole} --module {shlex.quote(checkpoint.part)}" if checkpoint.part else whole
+    lines = [error.args[0], *_with_code(checkpoint, error, command), *_parts(checkpoint, whole)]
+    return UnsupportedError("\n".join(lines))
+
+
+def _with_code(checkpoint: Checkpoint, error: NeedsCodeError, command: str) -> Iterator[str]:
+    top = checkpoint.module
+    architecture = match_architecture(checkpoint.tensors)
+    if architecture:
+        yield from _as_architecture(architecture, command)
+    if top.framework == "torchscript":
+        yield "If you trust the file, let torch load and run it:"
+        yield f"  {command} --trust-code"
+        return
+    if not architecture:
+        name = top.type if top.class_name and not top.class_name.startswith("torch.nn.") else "Net"
+        yield "Name the PyTorch class or function that builds the model:"
+        yield f"  {command} --model FILE.py:{name} --args '{{}}'"
+    if top.framework == "pytorch" and not error.class_name.startswith("__main__."):
+        yield "If you trust the file and its code is installed, let torch load it:"
+        yield f"  {command} --trust-code"
+
+
+def _as_architecture(architecture: Architecture, command: str) -> Iterator[str]:
+    name = architecture.model.partition(":")[2]
+    others = f" (and {listing(architecture.lookalikes)})" if architecture.lookalikes else ""
+    yield f"Its names and shapes fit torchvision's {name}{others}. If that is the model:"
+    yield f"  {command} {architecture.flags}"
+    if "aux_logits" in architecture.args:  # these two scale their input only when built with pretrained weights
+        yield 'If it started from torchvision\'s weights, add "transform_input": true to --args.'
+
+
+def _parts(checkpoint: Checkpoint, command: str) -> Iterator[str]:
+    """Those with weights, the largest first."""
+    modules = dict(checkpoint.named_modules())
+    sizes = {
+        join(checkpoint.part or "", name): sum(
+            tensor.numel for _, module in modules[name].named_modules() for tensor in module.parameters.values()
+        )
+        for name in exportable_parts(checkpoint.module)
+    }
+    if parts := sorted(filter(sizes.get, sizes), key=sizes.__getitem__, reverse=True):
+        yield f"Parts that export without code: {listing(parts)}. For example:"
+        yield f"  {command} --module {shlex.quote(parts[0])}"

@@ -1,0 +1,120 @@
+"""Puts a file's weights into the user's model, strictly, and says in what the two differ."""
+
+import ast
+import inspect
+import re
+import textwrap
+from collections.abc import Collection, Iterator, Mapping
+
+import torch
+from torch import nn
+
+from nnconvert._errors import UsageError
+from nnconvert._model.cast import dequantized
+from nnconvert._model.module import Module
+from nnconvert._model.tensor import Tensor
+from nnconvert._runtime.foreign_code import guarded
+from nnconvert._runtime.tensors import to_torch
+from nnconvert._wording import listing, plural, shape_text
+
+_COUNTER = "num_batches_tracked"  # older releases lack it, and evaluation never reads it
+_WRAPPER_STEPS = re.compile(r"(?<![^.])(?:module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+
+
+def load_weights(model: nn.Module, tensors: Mapping[str, Tensor]) -> list[str]:
+    """Every tensor must find its place, and every place its tensor. Returns notes."""
+    state = model.state_dict(keep_vars=True)  # it also carries the version marks that loading hooks ask for
+    places = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
+    renamed = _best_names([name for name in tensors if not name.endswith(_COUNTER)], places)
+    found = {new: tensors[old] for old, new in renamed.items()}
+    if problems := list(_problems(found, places)):
+        raise UsageError("\n".join(["the weights do not fit the model:", *problems, "Check --model and --args."]))
+    with guarded("loading the weights"):
+        values = {name: to_torch(dequantized(tensor)) for name, tensor in found.items()}
+        filled = _by_place(values, places)
+        state.update({name: filled[id(place)] for name, place in places.items() if id(place) in filled})
+        model.load_state_dict(state)
+    changed = [f"took {old} for {new}" for old, new in renamed.items() if old != new]
+    return [f"ignored a wrapper's prefix: {changed[0]}, and so on"] if changed else []
+
+
+def differences(model: nn.Module, stored: Module) -> list[str]:
+    """Where a file that holds a whole model describes another one than `model`, although the weights fit."""
+    given = dict(model.named_modules(remove_duplicate=False))
+    notes: dict[str, str] = {}
+    for name, module in stored.named_modules():
+        if name in given and module.framework == "pytorch" and (difference := _difference(given[name], module)):
+            notes.setdefault(module.class_name, f"{name or 'the top module'}: {difference}")
+    return list(notes.values())
+
+
+def _best_names(names: list[str], places: Collection[str]) -> dict[str, str]:
+    """The model's name for each stored one: as it is, or without a wrapper's steps, whichever fits most."""
+    unwrapped = {_WRAPPER_STEPS.sub("", place): place for place in places}
+    bare = {name: _WRAPPER_STEPS.sub("", name) for name in names}
+    choices = [{name: name for name in names}]
+    while True:
+        choices.append({name: unwrapped.get(short, short) for name, short in bare.items()})
+        if len({short.partition(".")[0] for short in bare.values()}) != 1 or not all("." in s for s in bare.values()):
+            return max(choices, key=lambda choice: len(set(choice.values()).intersection(places)))
+        bare = {name: short.partition(".")[2] for name, short in bare.items()}
+
+
+def _problems(found: Mapping[str, Tensor], places: Mapping[str, torch.Tensor]) -> Iterator[str]:
+    filled = {id(places[name]) for name in found if name in places}  # safetensors holds one name of tied ones
+    if missing := [name for name, place in places.items() if id(place) not in filled and not name.endswith(_COUNTER)]:
+        yield f"the file lacks {plural(len(missing), 'tensor')}: {listing(missing, 3)}"
+    if unused := [name for name in found if name not in places]:
+        yield f"the model lacks {plural(len(unused), 'tensor')}: {listing(unused, 3)}"
+    if empty := [name for name, tensor in found.items() if tensor.storage is None]:
+        yield f"the file has no values for {listing(empty, 3)}"
+    sized = {name: tuple(place.shape) for name, place in places.items() if not nn.parameter.is_lazy(place)}
+    reshaped = [name for name, tensor in found.items() if sized.get(name, tensor.shape) != tensor.shape]
+    for name in reshaped[:3]:
+        yield f"{name} is {shape_text(found[name].shape)} in the file, {shape_text(sized[name])} in the model"
+    if len(reshaped) > 3:
+        yield f"and {len(reshaped) - 3:,} more differ in shape"
+
+
+def _by_place(values: Mapping[str, torch.Tensor], places: Mapping[str, torch.Tensor]) -> dict[int, torch.Tensor]:
+    first: dict[int, str] = {}
+    for name, value in values.items():
+        owner = first.setdefault(id(places[name]), name)
+        if owner != name and not torch.equal(values[owner], value):
+            raise UsageError(
+                f"the model ties {name} to {owner}, but in the file they differ. Check --model and --args."
+            )
+    return {place: values[name] for place, name in first.items()}
+
+
+def _difference(given: nn.Module, stored: Module) -> str | None:
+    kind = next((kind for kind in type(given).__mro__ if kind.__name__ == stored.type), None)
+    if kind is None:
+        return f"the file has a {stored.type} here, and your model a {type(given).__name__}"
+    if not stored.class_name.startswith("torch.nn.modules."):
+        if stored.source is None or _same_code(kind, stored.source):
+            return None
+        return f"your class {stored.type} differs from its source stored in the file (see inspect --source --against)"
+    for option in getattr(given, "__constants__", ()):
+        saved, used = stored.attributes.get(option), getattr(given, option, None)
+        if option != "inplace" and isinstance(saved, int | float | str | tuple) and _values(saved) != _values(used):
+            return f"the file has {option}={saved}, and your model {option}={used}"
+    return None
+
+
+def _values(option: object) -> set[str]:
+    """Makes 3, 3.0 and (3, 3) equal."""
+    items = option if isinstance(option, tuple | list) else [option]
+    return {str(float(item) if isinstance(item, int) else item) for item in items}
+
+
+def _same_code(given: type, source: str) -> bool:
+    """Comments and layout do not count. A class whose source cannot be had passes."""
+    try:
+        texts = [textwrap.dedent(text) for text in (inspect.getsource(given), source)]
+    except (OSError, TypeError):
+        return True
+    try:
+        return len({ast.dump(ast.parse(text)) for text in texts}) == 1
+    except (SyntaxError, ValueError, RecursionError):  # Python 2, say
+        return texts[0].split() == texts[1].split()

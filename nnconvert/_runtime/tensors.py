@@ -1,0 +1,46 @@
+"""Our tensors as torch's."""
+
+from collections.abc import Hashable
+
+import torch
+
+from nnconvert._errors import UnsupportedError
+from nnconvert._model.tensor import Quantization, Tensor
+
+
+class TensorLoader:
+    """Reads each tensor into CPU memory once, so tensors that are tied in the file are one object in torch."""
+
+    def __init__(self) -> None:
+        self._loaded: dict[Hashable, tuple[Tensor, torch.Tensor]] = {}
+
+    def __call__(self, tensor: Tensor) -> torch.Tensor:
+        if tensor.place not in self._loaded:
+            self._loaded[tensor.place] = tensor, to_torch(tensor)  # a place is unique only while its tensor lives
+        return self._loaded[tensor.place][1]
+
+
+def to_torch(tensor: Tensor) -> torch.Tensor:
+    """A contiguous copy in the stored dtype. A sparse tensor becomes dense; one without values is a meta tensor."""
+    name = tensor.dtype.name
+    dtype = getattr(torch, name.removeprefix("q") if tensor.dtype.kind == "quantized" else name, None)
+    if not isinstance(dtype, torch.dtype) or tensor.dtype.block != 1:
+        raise UnsupportedError(f"torch has no {name} type. Leave such tensors out with --match.")
+    if tensor.storage is None:
+        return torch.empty(tensor.shape, dtype=dtype, device="meta")
+    values = torch.empty(tensor.shape, dtype=dtype)
+    if tensor.numel:
+        rest = values.view(-1).view(torch.uint8).numpy().data
+        for chunk in tensor.chunks():
+            rest[: len(chunk)] = chunk
+            rest = rest[len(chunk) :]
+    return _quantized(values, tensor.quantization) if tensor.quantization else values
+
+
+def _quantized(stored: torch.Tensor, quantization: Quantization) -> torch.Tensor:
+    scale, zero = (
+        to_torch(x) if isinstance(x, Tensor) else torch.tensor(x, dtype=torch.float64) for x in quantization[:2]
+    )
+    if quantization.axis is None:
+        return torch._make_per_tensor_quantized_tensor(stored, float(scale), int(zero))
+    return torch._make_per_channel_quantized_tensor(stored, scale, zero, quantization.axis)

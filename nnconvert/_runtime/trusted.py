@@ -1,0 +1,69 @@
+"""Lets torch load a file itself. This is the only place where a file's code can run."""
+
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_unflatten
+
+from nnconvert._errors import UnsupportedError
+from nnconvert._model.tensor import Shape
+from nnconvert._runtime.foreign_code import allow_local_imports, guarded
+
+_ADVICE = "If a class is not installed, name it with --model FILE.py:Class in place of --trust-code."
+
+
+def load_trusted(path: Path, key: str | None) -> nn.Module | torch.export.ExportedProgram:
+    """The model in a TorchScript file, a .pt2 file, or a pickle, where it sits under `key`."""
+    allow_local_imports(Path.cwd())
+    allow_local_imports(path.absolute().parent)
+    with guarded("loading it with torch", _ADVICE):
+        entries = _entry_names(path)
+        if entries & {"constants.pkl", "model.json"}:
+            found = torch.jit.load(path, map_location="cpu")  # type: ignore[no-untyped-call]
+        elif entries & {"archive_format", "serialized_exported_program.json"}:
+            with path.open("rb") as file:  # by name it would insist on the extension
+                return torch.export.load(file)
+        else:
+            found = torch.load(path, map_location="cpu", weights_only=False)
+        for step in key.split(".") if key else ():
+            found = _member(found, step)
+    if not isinstance(found, nn.Module):
+        raise UnsupportedError(f"torch finds a {type(found).__name__} in it, not a model. Name the class with --model.")
+    return found
+
+
+def _entry_names(path: Path) -> set[str]:
+    if not zipfile.is_zipfile(path):
+        return set()
+    with zipfile.ZipFile(path) as archive:
+        return {name.rpartition("/")[2] for name in archive.namelist() if name.count("/") <= 1}
+
+
+def _member(holder: Any, step: str) -> Any:
+    if isinstance(holder, dict):
+        return {str(key): value for key, value in holder.items()}[step]
+    return holder[int(step)] if isinstance(holder, list | tuple) else getattr(holder, step)
+
+
+class FlatProgram(nn.Module):
+    """A .pt2 program that takes its tensors as ONNX does: one after another, however they were nested or named."""
+
+    def __init__(self, program: torch.export.ExportedProgram) -> None:
+        super().__init__()
+        self.program = program
+        with guarded("loading it with torch"):
+            self._run = program.module().__call__
+        self._saved = tree_leaves(program.example_inputs or ())
+
+    @property
+    def saved_shapes(self) -> list[Shape] | None:
+        return [tuple(value.shape) for value in self._saved if isinstance(value, torch.Tensor)] or None
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        rest = iter(inputs)
+        leaves = [next(rest) if isinstance(value, torch.Tensor) else value for value in self._saved] or inputs
+        positional, named = tree_unflatten(leaves, self.program.call_spec.in_spec)
+        return self._run(*positional, **named)
