@@ -8,7 +8,7 @@ from nnconvert._cli.terminal import Cell, Line, Styled, cell_width, heading, scr
 from nnconvert._model.module import is_running_statistic, join
 from nnconvert._ops.scaling import LayerScale, Scaling
 from nnconvert._ops.scaling.health import Finding
-from nnconvert._ops.scaling.rates import Group
+from nnconvert._ops.scaling.rates import Group, number_text
 from nnconvert._wording import listing, plural
 
 _MOST_ROWS = 12
@@ -25,8 +25,8 @@ def report(result: Scaling, every_layer: bool) -> Iterator[Line]:
         yield from _section(_groups(result.groups), most, "group")
     if every_layer:
         yield from _section(_statistics(result.layers), None, "row")
-    elif scaled := [layer for layer in result.layers if {layer.scale_w, layer.scale_b} - {None, 1}]:
-        yield from _section(_scales(scaled), most, "scaled layer")
+    elif scaled := result.layers_of_note:
+        yield from _section(_scales(scaled), most, "layer")
     yield ""
     shown = result.findings[: None if every_layer else _MOST_FINDINGS]
     for finding in shown:
@@ -47,7 +47,7 @@ def _groups(groups: list[Group]) -> list[Line]:
     for group in groups:
         names: Cell = Styled("not recorded", "dim") if group.names is None else listing(group.names, 1)
         optimizer = group.optimizer if has_several else ""
-        rows.append([optimizer, _number(group.lr), _number(group.weight_decay), f"{group.size:,}", names])
+        rows.append([optimizer, number_text(group.lr), number_text(group.weight_decay), f"{group.size:,}", names])
     return table(rows, "<>>><")
 
 
@@ -63,7 +63,7 @@ def _statistics(layers: list[LayerScale]) -> list[Line]:
     for layer in layers:
         for leaf, found in layer.statistics.items():
             scale = _scale(layer.scale_b if "bias" in leaf else layer.scale_w)
-            numbers = map(_number, (found.mean, found.rms, found.peak))
+            numbers = map(number_text, (found.mean, found.rms, found.peak))
             zeros = f"{found.zeros / found.count:.0%}" if found.zeros else ""
             is_trained = has_scales and not is_running_statistic(leaf)
             rows.append([join(layer.name, leaf), scale if is_trained else "", *numbers, zeros])
@@ -81,7 +81,8 @@ def _finding(finding: Finding) -> Iterator[Line]:
 
 
 def _summary(result: Scaling, hidden: int) -> Line:
-    layers = plural(sum(bool(layer.statistics) for layer in result.layers), "layer")
+    sizes = [len(layer.statistics) for layer in result.layers if layer.statistics]
+    layers = f"{plural(len(sizes), 'layer')} ({plural(sum(sizes), 'tensor')})"
     if not result.findings:
         return Styled(f"no findings in {layers}", "green")
     counts = Counter(finding.severity for finding in result.findings)
@@ -94,8 +95,4 @@ def _wrapped(text: str) -> list[str]:
 
 
 def _scale(scale: float | None) -> str:
-    return "frozen" if scale == 0 else _number(scale)
-
-
-def _number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.3g}"
+    return "frozen" if scale == 0 else number_text(scale)

@@ -41,6 +41,13 @@ class Scaling:
     def verdict(self) -> str:
         return "yes" if self.layerwise_scaled else "no" if self.recorded else "not recorded"
 
+    @property
+    def layers_of_note(self) -> list[LayerScale]:
+        """The frozen layers, and those with a scale other than 1 where no group shows it."""
+        if self.groups:
+            return [layer for layer in self.layers if 0 in (layer.scale_w, layer.scale_b)]
+        return [layer for layer in self.layers if {layer.scale_w, layer.scale_b} - {None, 1}]
+
 
 def scaling(model: Model, *, progress: Progress | None = None) -> Scaling:
     """Reads the learning-rate scales that a model file records, and checks each tensor's values."""

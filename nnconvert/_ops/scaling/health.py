@@ -1,7 +1,7 @@
 """The rules that tell an unhealthy tensor. docs/scaling.md gives the evidence for their limits."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -116,16 +116,13 @@ class _Model:
         matrices = [weight for weight in live if weight.role == "matrix"]
         peers: dict[Hashable, list[float]] = defaultdict(list)
         for weight in live:
-            peers[weight.family, weight.tensor.shape].append(weight.scale)
+            peers[weight.family].append(weight.scale)
         self._peers = {key: _Crowd(scales) for key, scales in peers.items()}
         self._scales = _Crowd(weight.scale for weight in matrices)
         self._kaimings = _Crowd(weight.kaiming for weight in matrices)
         self._gains = _Crowd(weight.scale for weight in live if weight.role == "gain")
 
-        self._families: dict[str, list[bool]] = defaultdict(list)
-        for weight in weights:
-            self._families[weight.family].append(weight.is_zero)
-        self._zero_families = {family for family, zeros in self._families.items() if all(zeros)}
+        self._zeros = Counter(weight.family for weight in weights if weight.is_zero)
         gains = [weight.statistics for weight in weights if weight.role == "gain"]
         self._is_untrained = bool(gains) and all(gain.min == gain.max for gain in gains)
         sparse = sum(weight.statistics.zeros > _PRUNED_ZEROS * weight.statistics.count for weight in matrices)
@@ -133,12 +130,12 @@ class _Model:
 
     def starts_at_zero(self, weight: Weight) -> bool:
         """LoRA's B; and before training a gain, a head along with its bias, or the same layer of every block."""
-        if weight.family not in self._zero_families:
+        if weight.family in self._peers:
             return weight.role == "gain" and self._is_untrained
         if weight.role == "adapter":
             return True
         has_zero_bias = weight.bias is not None and weight.bias.zeros == weight.bias.count
-        is_repeated = len(self._families[weight.family]) > 1
+        is_repeated = self._zeros[weight.family] > 1
         return self._is_untrained and (weight.role == "gain" or has_zero_bias or is_repeated)
 
     def scale_problem(self, weight: Weight) -> str | None:
@@ -156,7 +153,7 @@ class _Model:
         elif weight.role == "embedding":
             yield weight.scale, _EMBEDDING_RMS, "a fresh embedding"
         else:
-            peers = self._peers[weight.family, weight.tensor.shape]
+            peers = self._peers[weight.family]
             yield peers.ratio(weight.scale), _AGAINST_PEERS, f"the same layer in {peers.others:,} other blocks"
         if weight.role == "matrix":
             if not _AGAINST_MODEL.holds(self._kaimings.ratio(weight.kaiming)):

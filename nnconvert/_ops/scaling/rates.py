@@ -32,3 +32,7 @@ def number(value: object) -> float | None:
     if isinstance(value, int):
         return float(value) if value.bit_length() <= 64 else None
     return value if isinstance(value, float) else None
+
+
+def number_text(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3g}"

@@ -8,11 +8,11 @@ from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.module import join
 from nnconvert._model.tensor import Shape, Tensor, find_ties
 from nnconvert._model.walk import members
+from nnconvert._ops.pairing.names import without_wrappers
 from nnconvert._ops.scaling.rates import Group, Rates, number
 from nnconvert._wording import plural
 
 Table = dict[Any, Any]
-_WRAPPERS = ("module", "_orig_mod")
 
 
 def optimizer_rates(checkpoint: Checkpoint, optimizers: dict[str, Table]) -> Iterator[Rates]:
@@ -20,7 +20,7 @@ def optimizer_rates(checkpoint: Checkpoint, optimizers: dict[str, Table]) -> Ite
     ties = find_ties(checkpoint.tensors)
     first_names = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in ties}
     by_place = {tensor.place: name for name, tensor in first_names.items()}
-    by_plain_name = {_unwrapped(join(checkpoint.part or "", name)): name for name in checkpoint.tensors}
+    by_plain_name = {without_wrappers(join(checkpoint.part or "", name)): name for name in checkpoint.tensors}
     for key, optimizer in optimizers.items():
         tables = [members(group) for group in members(optimizer["param_groups"]).values()]
         names = [_stated_names(table, by_place) for table in tables]
@@ -55,7 +55,7 @@ def _rates(groups: list[Group], rates: list[float | None], by_plain_name: dict[s
         by_plain_name[plain]: rate / fastest
         for group, rate in zip(groups, rates, strict=True)
         if rate is not None and fastest
-        for plain in map(_unwrapped, group.names or ())
+        for plain in map(without_wrappers, group.names or ())
         if plain in by_plain_name
     }
     reason = f"{plural(len(groups), 'optimizer group')} with {plural(len(distinct), 'learning rate')}"
@@ -109,7 +109,3 @@ def _state_shape(state: Table, parameter: object) -> Shape | None:
 
 def _may_be_trained(checkpoint: Checkpoint, name: str) -> bool:
     return name not in checkpoint.buffer_names and checkpoint.tensors[name].dtype.kind in ("float", "complex")
-
-
-def _unwrapped(name: str) -> str:
-    return ".".join(step for step in name.split(".") if step not in _WRAPPERS)

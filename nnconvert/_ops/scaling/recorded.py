@@ -7,10 +7,10 @@ from nnconvert._ops.scaling.rates_pytorch import frozen_rates, optimizer_rates
 from nnconvert._ops.scaling.rates_torch7 import is_optim_state, optim_rates
 from nnconvert._wording import plural
 
-_NO_OPTIMIZER = "the file holds no optimizer, which is where they would be"
+_NO_OPTIMIZER = "the file holds no optimizer, so it does not record learning rates"
 _WHY_UNRECORDED = {
-    "bigdl": "BigDL's protobuf format drops scaleW and scaleB; only Java streams keep them",
-    "torch7": "the file holds no optim state, which is where they would be",
+    "bigdl": "BigDL's protobuf format does not record scaleW and scaleB; only Java streams do",
+    "torch7": "the file holds no optim state, so it does not record learning rates",
 }
 
 

@@ -7,7 +7,8 @@ from typing import Literal
 
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.module import Module, join
-from nnconvert._model.tensor import Tensor, find_ties
+from nnconvert._model.tensor import Shape, Tensor, find_ties
+from nnconvert._ops.pairing.layout import find_layouts
 from nnconvert._ops.statistics import Statistics
 
 # An "adapter" is a matrix whose scale is set elsewhere. A "mask" holds infinities and huge values on purpose.
@@ -34,9 +35,9 @@ class Weight:
     bias: Statistics | None
 
     @property
-    def family(self) -> str:
+    def family(self) -> tuple[str, Shape]:
         """Equal for the same layer of each repeated block."""
-        return _DIGITS.sub("#", self.name)
+        return _DIGITS.sub("#", self.name), self.tensor.shape
 
     @property
     def is_zero(self) -> bool:
@@ -55,16 +56,13 @@ class Weight:
 
 
 def outputs_first(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """The tensors, with BigDL's five-axis convolution weights seen as [out, in, height, width]."""
-    if not checkpoint.format.startswith("bigdl"):
-        return checkpoint.tensors
-    tensors = dict(checkpoint.tensors)
-    for name, module in _owners(checkpoint).items():
-        weight = tensors[name]
-        if module.type.startswith("Spatial") and len(weight.shape) == 5:
-            if "NHWC" in module.options.values():
-                weight = weight.permute((0, 4, 3, 1, 2))
-            tensors[name] = weight.reshape((math.prod(weight.shape[:2]), *weight.shape[2:]))
+    """The tensors, with the convolution weights of Torch7 and BigDL seen as [out, in, height, width]."""
+    tensors, top = dict(checkpoint.tensors), checkpoint.stored_module
+    if top and top.framework in ("torch7", "bigdl"):
+        layouts = find_layouts({name: tensor.shape for name, tensor in tensors.items()}, top, {})
+        for name, module in _owners(checkpoint).items():
+            if "Convolution" in module.type:
+                tensors[name] = layouts[name].to_standard(tensors[name]).reshape(layouts[name].shape)
     return tensors
 
 

@@ -1,0 +1,148 @@
+"""One self-contained HTML page about a model."""
+
+import base64
+import hashlib
+from collections.abc import Iterable
+from importlib.resources import files
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jinja2
+from markupsafe import Markup
+
+from nnconvert import __version__
+from nnconvert._formats.output import staged_file
+from nnconvert._model.checkpoint import Checkpoint
+from nnconvert._ops.page.charts import BAR_HEIGHT, BINS, histogram
+from nnconvert._ops.page.depth import depth_chart
+from nnconvert._ops.page.filters import first_filters
+from nnconvert._ops.page.losses import loss_curves
+from nnconvert._ops.page.tree import Row, build_tree
+from nnconvert._ops.pairing.names import natural_order, tokens
+from nnconvert._ops.progress import Meter, Progress
+from nnconvert._ops.scaling import assess
+from nnconvert._ops.scaling.rates import number_text
+from nnconvert._ops.scaling.roles import classify, outputs_first
+from nnconvert._ops.statistics import Statistics, measure
+from nnconvert._wording import bytes_text, count_text, printable, shape_text
+
+if TYPE_CHECKING:
+    from nnconvert._ops.inspect import Inspection
+
+_MOST_TENSORS = 2500
+_MOST_LISTED = 30
+_MOST_FACTS = 12
+_LONGEST_TEXT = 240
+
+
+class _Asset(NamedTuple):
+    text: str
+    hash: str  # by which the content security policy admits it, and nothing else
+
+
+def write_page(
+    checkpoint: Checkpoint, inspection: "Inspection", out: Path, *, force: bool, progress: Progress | None = None
+) -> None:
+    with staged_file(out, force=force, inputs=checkpoint.contents.files) as path:
+        path.write_bytes(_template().render(_content(checkpoint, inspection, progress)).encode())
+
+
+def _content(checkpoint: Checkpoint, inspection: "Inspection", progress: Progress | None) -> dict[str, Any]:
+    statistics = measure(outputs_first(checkpoint), progress)
+    scaling = assess(checkpoint, statistics)
+    flagged = list(dict.fromkeys(finding.tensor for finding in scaling.findings))[:_MOST_TENSORS]
+    # A writer that sorts its names has lost the model's order, and has put block 10 before block 2.
+    commonest = next(iter(inspection.dtypes), None)
+    names = [tensor.name for tensor in inspection.tensors if tensor.dtype == commonest]
+    is_sorted = names == sorted(names) or "safetensors" in checkpoint.format
+    in_order = _by_name_and_number if is_sorted else list[str]
+    weights = {weight.name: weight for weight in classify(checkpoint, statistics)}
+    layers = [weights[name] for name in in_order(weights)]
+    shown = set(islice(dict.fromkeys([*flagged, *in_order(checkpoint.tensors)]), _MOST_TENSORS))
+    rows = _rows(checkpoint, inspection, statistics, shown, set(flagged), progress)
+    return {
+        "title": checkpoint.path.absolute().name,
+        "model": inspection,
+        "part": checkpoint.part,
+        "facts": _facts(inspection),
+        "scaling": scaling,
+        "scaled_layers": scaling.layers_of_note,
+        "depth": depth_chart(layers, set(flagged)),
+        "order": "by name and number, as the file keeps no other order" if is_sorted else "in the model's order",
+        "filters": first_filters(layers),
+        "curves": loss_curves(checkpoint),
+        "tree": build_tree(inspection.modules, rows, in_order),
+        "left_out": len(inspection.tensors) - len(rows),
+    }
+
+
+def _by_name_and_number(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: natural_order(tokens(name)))
+
+
+def _rows(
+    checkpoint: Checkpoint,
+    inspection: "Inspection",
+    statistics: dict[str, Statistics],
+    shown: set[str],
+    flagged: set[str],
+    progress: Progress | None,
+) -> dict[str, Row]:
+    infos = [info for info in inspection.tensors if info.name in shown]
+    meter = Meter(progress, sum(info.bytes for info in infos))
+    rows = {}
+    for info in infos:
+        found = statistics.get(info.name)
+        bars = histogram(checkpoint.tensors[info.name], found) if found else ""
+        rows[info.name] = Row(info, found, bars, info.name in flagged)
+        meter.advance(info.bytes)
+    return rows
+
+
+def _facts(inspection: "Inspection") -> list[tuple[str, object]]:
+    """The short values beside the weights. Nested ones, such as a run's arguments, tend to hold private paths."""
+    facts: list[tuple[str, object]] = [
+        (name, f"{value:.5g}" if isinstance(value, float) else value)
+        for name, value in inspection.metadata.items()
+        if isinstance(value, int | float) or (isinstance(value, str) and _is_plain_word(value))
+    ]
+    if len(inspection.dtypes) > 1:
+        facts.insert(0, ("values", ", ".join(f"{count_text(n)} {dtype}" for dtype, n in inspection.dtypes.items())))
+    return facts[:_MOST_FACTS]
+
+
+def _is_plain_word(text: str) -> bool:
+    return 0 < len(text) <= 40 and not set(text) & set("/\\")
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True, finalize=_as_text, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters |= {
+        "bytes": bytes_text,
+        "count": count_text,
+        "number": number_text,
+        "shape": shape_text,
+    }
+    constants = {"version": __version__, "most_listed": _MOST_LISTED, "histogram_box": f"{BINS} {BAR_HEIGHT}"}
+    assets = {"style": _asset("page.css"), "script": _asset("page.js")}
+    return environment.from_string(_read("page.html"), constants | assets)
+
+
+def _as_text(value: object) -> object:
+    """Before a value is escaped, its control characters are spelt out and its length is capped."""
+    if not isinstance(value, str) or isinstance(value, Markup):
+        return value
+    text = printable(value[: _LONGEST_TEXT + 1])
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…"
+
+
+def _asset(name: str) -> _Asset:
+    text = _read(name)
+    return _Asset(text, f"sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}")
+
+
+def _read(name: str) -> str:
+    return (files(__package__) / name).read_text("utf-8")
