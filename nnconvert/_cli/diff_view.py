@@ -1,0 +1,141 @@
+"""A diff in a few lines: a bar for each part that changed, then what was cast, renamed, added or removed."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import groupby
+
+from nnconvert._cli.terminal import Cell, Line, Styled, bar, heading, table
+from nnconvert._ops.diff import DiffReport, TensorDiff
+from nnconvert._ops.diff.distance import relative_change
+from nnconvert._ops.pairing.layers import grouped, layer_name
+from nnconvert._ops.pairing.names import in_model_order
+from nnconvert._wording import listing, plural, shape_text
+
+Groups = dict[str, list[TensorDiff]]
+
+_FEWEST_ROWS, _MOST_ROWS = 4, 16
+_MOST_LISTED = 5
+_BAR_WIDTH = 16
+
+
+def render(report: DiffReport, depth: int | None) -> Iterator[Line]:
+    tensors = report.tensors
+    compared = [
+        tensor for tensor in tensors if tensor.status in ("same", "changed", "cast", "renamed") or tensor.max_abs
+    ]
+    parameters, buffers = ([t for t in compared if t.is_buffer == wanted] for wanted in (False, True))
+    trained = _changed_layers(parameters)
+    only_statistics = [name for name in _changed_layers(buffers) if name not in trained]
+    yield from _changes("Parameters", parameters, depth)
+    yield from _changes("Running statistics and buffers", buffers, depth)
+    if only_statistics:
+        yield f"In {plural(len(only_statistics), 'layer')} only the statistics changed: {listing(only_statistics, 2)}"
+        yield ""
+    by_status = grouped(tensors, lambda tensor: tensor.status)
+    for status in ("cast", "renamed", "reshaped", "removed", "added"):
+        if status in by_status:
+            yield from _section(status, by_status[status], in_full=depth is not None)
+    if report.differs:
+        counts = ", ".join(f"{len(group):,} {status}" for status, group in sorted(by_status.items()))
+        yield [Styled("The models differ", "bold"), f": {counts}"]
+    else:
+        yield [Styled("The models are the same", "bold green"), f": {plural(len(tensors), 'tensor')}"]
+
+
+def _has_changed(tensor: TensorDiff) -> bool:
+    distance = tensor._distance
+    is_relaid = tensor.status == "reshaped" and distance is not None and not (distance.is_close or distance.is_cast)
+    return tensor.status == "changed" or is_relaid
+
+
+def _changed_layers(tensors: list[TensorDiff]) -> dict[str, None]:
+    return dict.fromkeys(layer_name(tensor.name) for tensor in tensors if _has_changed(tensor))
+
+
+def _changes(title: str, tensors: list[TensorDiff], depth: int | None) -> Iterator[Line]:
+    if not any(map(_has_changed, tensors)):
+        return
+    groups = _groups(tensors, depth) if depth else _fitting_groups(tensors)
+    changes = {name: _change(group) for name, group in groups.items() if any(map(_has_changed, group))}
+    shown = set(changes if depth else sorted(changes, key=lambda name: -(changes[name] or 0))[:_MOST_ROWS])
+    top = max((change for change in changes.values() if change and change < math.inf), default=1)
+    rows: list[list[Cell]] = [[Styled(title, "bold"), *heading("changed", "by")]]
+    for name, change in changes.items():
+        if name in shown:
+            count = f"{sum(map(_has_changed, groups[name])):,} of {len(groups[name]):,}"
+            drawn = Styled(bar((change or 0) / top, _BAR_WIDTH), "red" if change == math.inf else "cyan")
+            rows.append([f"  {name}", count, _percent(change, groups[name]), drawn])
+    yield from table([[*row, ""][:4] for row in rows], "<>><")
+    if len(changes) > len(shown):
+        yield Styled(f"  and {len(changes) - len(shown):,} that changed less; --depth N lists all", "dim")
+    if unchanged := [name for name in groups if name not in changes]:
+        yield Styled(f"  unchanged: {listing(_ranges(unchanged), _MOST_LISTED)}", "dim")
+    yield ""
+
+
+def _groups(tensors: list[TensorDiff], depth: int, name_of: Callable[[str], str] = str) -> Groups:
+    groups = grouped(tensors, lambda tensor: ".".join(name_of(tensor.name).split(".")[:depth]))
+    return {name: groups[name] for name in in_model_order(list(groups))}
+
+
+def _fitting_groups(tensors: list[TensorDiff]) -> Groups:
+    """The finest grouping of layers whose changed rows fit a screen, unless that says next to nothing."""
+    changed = _changed_layers(tensors)
+    depth = 1
+    while depth <= max(name.count(".") for name in changed):
+        rows, finer = (len({tuple(name.split(".")[:steps]) for name in changed}) for steps in (depth, depth + 1))
+        if finer > _MOST_ROWS and rows >= _FEWEST_ROWS:
+            break
+        depth += 1
+    return _groups(tensors, depth, layer_name)
+
+
+def _change(group: list[TensorDiff]) -> float | None:
+    """Counters are left out where there is anything else, as they would drown it."""
+    measured = [(t, t._distance) for t in group if t._distance]
+    reals = [(t, d) for t, d in measured if "int" not in (t.dtype or "")]
+    if any(_has_changed(t) for t, _ in reals):
+        measured = reals
+    changes = [distance.change for tensor, distance in measured if _has_changed(tensor)]
+    return relative_change(math.hypot(*changes), math.hypot(*(d.norm for _, d in measured))) if changes else None
+
+
+def _percent(change: float | None, group: list[TensorDiff]) -> str:
+    if change is None:
+        return "?"
+    if change == math.inf:
+        return "NaN/inf" if any(tensor.max_abs == math.inf for tensor in group) else "was 0"
+    return f"{change:.3g}x" if change >= 10 else f"{change:.0%}" if change >= 0.1 else f"{change * 100:.2g}%"
+
+
+def _ranges(names: list[str]) -> list[str]:
+    """'layer1, layer2, layer3' as 'layer1-3'."""
+    stems = [name.rstrip("0123456789") for name in names]
+    numbers = [name[len(stem) :] for name, stem in zip(names, stems, strict=True)]
+    runs = groupby(range(len(names)), lambda i: (stems[i], int(numbers[i][-18:]) - i) if numbers[i] else i)
+    spans = (list(run) for _, run in runs)
+    return [names[span[0]] + (f"-{numbers[span[-1]]}" if len(span) > 1 else "") for span in spans]
+
+
+def _section(status: str, tensors: list[TensorDiff], in_full: bool) -> Iterator[Line]:
+    yield [Styled(status.capitalize(), "bold"), f": {plural(len(tensors), 'tensor')}"]
+    if status == "cast":
+        counts = Counter(f"{tensor.dtype} -> {tensor.other_dtype}" for tensor in tensors)
+        lines = [f"{change} ({count:,}), otherwise equal" for change, count in counts.items()]
+    else:
+        lines = list(dict.fromkeys(_description(tensor) for tensor in tensors))
+    shown = lines if in_full else lines[:_MOST_LISTED]
+    yield from (f"  {line}" for line in shown)
+    if len(lines) > len(shown):
+        yield Styled(f"  and {len(lines) - len(shown):,} more", "dim")
+    yield ""
+
+
+def _description(tensor: TensorDiff) -> str:
+    if tensor.status == "renamed":
+        cast = f", as {tensor.other_dtype}" if tensor.dtype != tensor.other_dtype else ""
+        return f"{layer_name(tensor.name)} -> {layer_name(tensor.other_name or '')}{cast}"
+    shapes = " -> ".join(shape_text(shape) for shape in (tensor.shape, tensor.other_shape) if shape is not None)
+    is_equal = tensor.status == "reshaped" and tensor.relative is not None and not _has_changed(tensor)
+    return f"{tensor.name}  {shapes}{', same values in another layout' if is_equal else ''}"

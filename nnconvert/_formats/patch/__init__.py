@@ -1,0 +1,98 @@
+"""Writes a copy of a model file in which some tensors have new values, and every other byte is as it was."""
+
+import shutil
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from nnconvert._errors import UnsupportedError
+from nnconvert._formats.folders import model_files, visible_entries
+from nnconvert._formats.output import Stage, staged_folder
+from nnconvert._formats.patch.archive import copy_archive, mend_checksums
+from nnconvert._formats.patch.edits import Edit, apply_edits, stored_edits
+from nnconvert._formats.stream import Track
+from nnconvert._formats.zip_archive import read_zip
+from nnconvert._model.checkpoint import Checkpoint
+from nnconvert._model.source import Source
+from nnconvert._model.tensor import Tensor
+
+_PATCHABLE = frozenset({"pytorch-zip", "pytorch-legacy", "safetensors", "onnx", "torch7"})
+_OTHER_WEIGHT_SUFFIXES = (".h5", ".msgpack", ".ot", ".tflite", ".mlmodel", ".onnx_data", ".data")
+_WAY_OUT = "Add --safetensors or --pth to write just the weights, under its names."
+
+
+def check_patchable(checkpoint: Checkpoint) -> None:
+    if checkpoint.format.removesuffix("-shards") not in _PATCHABLE:
+        raise UnsupportedError(f"nnconvert cannot put new weights into a {checkpoint.format} file. {_WAY_OUT}")
+
+
+def write_patched(
+    checkpoint: Checkpoint,
+    values: Mapping[str, Tensor],
+    out: Path,
+    *,
+    force: bool,
+    inputs: Iterable[Path],
+    track: Track,
+) -> list[Path]:
+    """Each of `values` has the dtype and shape of the tensor that it replaces. Returns the files written."""
+    main, *others = checkpoint.contents.files
+    edits = list(stored_edits(checkpoint, values))
+    by_file: dict[Path | None, list[Edit]] = {}
+    for edit in edits:
+        by_file.setdefault(edit.file, []).append(edit)
+    encoded = by_file.pop(None, [])
+    if encoded and checkpoint.format != "onnx":
+        raise UnsupportedError(f"{encoded[0].name} is not stored as plain values, so it cannot be replaced. {_WAY_OUT}")
+    if any(edit.source and edit.source.path != edit.source.shown_as.absolute() for edit in edits):
+        raise UnsupportedError(f"the model is inside an archive. Unpack it first. Or: {_WAY_OUT}")
+
+    is_sharded = checkpoint.format.endswith("-shards")
+    is_folder = is_sharded or out.is_dir() or (checkpoint.path.is_dir() and not out.suffix)
+    folder, name = (out, main.name) if is_folder else (out.parent, out.name)
+    names = {main: name} | (_shard_names(others) if is_sharded else _side_file_names(name, others))
+    if is_folder and (is_sharded or checkpoint.path.is_dir()):
+        names = _companions(main.parent) | names
+    with staged_folder(folder, force=force, inputs=inputs) as stage:
+        _write_files(stage, names, by_file, track)
+        if checkpoint.format == "onnx" and (encoded or others):
+            from nnconvert._formats.patch.onnx import rewrite_model
+
+            rewrite_model(stage.path(name), encoded, main.parent, names)
+    return [folder / name for name in names.values()]
+
+
+def _write_files(stage: Stage, names: dict[Path, str], edits: dict[Path | None, list[Edit]], track: Track) -> None:
+    paths = {file: stage.path(name) for file, name in names.items()}  # every name is checked before the long work
+    for file, path in paths.items():
+        own = edits.get(file.absolute(), [])
+        source = own[0].source if own else None
+        members = read_zip(source) if source else None
+        if source and members:
+            moved = copy_archive(source, members, path)
+            apply_edits(path, own, {start: member.storage.start for start, member in moved.items()}, track)
+            mend_checksums(path, [moved[start] for start in {edit.start for edit in own}])
+        else:
+            shutil.copyfile((source or Source(file)).path, path)
+            apply_edits(path, own, {}, track)
+
+
+def _shard_names(shards: list[Path]) -> dict[Path, str]:
+    if len({shard.parent for shard in shards}) > 1:
+        raise UnsupportedError(f"its shards lie in several folders. {_WAY_OUT}")
+    return {shard: shard.name for shard in shards}
+
+
+def _side_file_names(model: str, side_files: list[Path]) -> dict[Path, str]:
+    """ONNX data files are named after the new model, so that it can stand beside the old one."""
+    if len(side_files) == 1:
+        return {side_files[0]: f"{model}.data"}
+    return {file: f"{model}.{number}.data" for number, file in enumerate(side_files)}
+
+
+def _companions(folder: Path) -> dict[Path, str]:
+    """A Hugging Face folder's config and tokenizer; never weights in another format, which would be stale."""
+    if not (folder / "config.json").is_file():
+        return {}
+    files = [path for path in visible_entries(folder) if path.is_file() and "-of-" not in path.name]
+    weights = {path for path in model_files(files) if path.suffix != ".model"}  # SentencePiece's extension too
+    return {path: path.name for path in files if path not in weights and path.suffix not in _OTHER_WEIGHT_SUFFIXES}

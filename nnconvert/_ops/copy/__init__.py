@@ -1,0 +1,161 @@
+"""The `copy` command: pairs the tensors of two models, and writes DST with SRC's values."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from nnconvert._errors import UnsupportedError, UsageError, blaming
+from nnconvert._formats.output import staged_file
+from nnconvert._formats.patch import check_patchable
+from nnconvert._model.checkpoint import Checkpoint
+from nnconvert._ops.copy.map_file import Entry, entries_of, map_text, read_map
+from nnconvert._ops.copy.output import new_values, weights_format, write_copy
+from nnconvert._ops.copy.overrides import apply_map, set_axes
+from nnconvert._ops.copy.plan import Pair, Plan
+from nnconvert._ops.copy.report import (
+    Copied,
+    CopyRefusedError,
+    CopyReport,
+    kept_tensors,
+    plan_notes,
+    surroundings_notes,
+)
+from nnconvert._ops.copy.sharing import Sharing, find_sharing
+from nnconvert._ops.open import Model, PathLike, as_checkpoint
+from nnconvert._ops.pairing.weights import adapted, weights_of
+from nnconvert._ops.progress import Progress
+from nnconvert._ops.rename import new_names
+from nnconvert._wording import listing, plural
+
+_MISMATCHES_SHOWN = 3
+
+
+def copy(
+    src: Model,
+    dst: Model,
+    out: PathLike | None = None,
+    *,
+    to: str | None = None,
+    by: str = "auto",
+    rename: Mapping[str, str] | None = None,
+    map: PathLike | Mapping[str, str] | None = None,
+    transpose: str | Sequence[str] = (),
+    permute: Mapping[str, Sequence[int]] | None = None,
+    partial: bool = False,
+    save_map: PathLike | None = None,
+    force: bool = False,
+    progress: Progress | None = None,
+) -> CopyReport:
+    """Writes `out`: `dst` with the parameters and running statistics of `src`. With no `out` it only plans.
+
+    `to` is 'safetensors' or 'pth' for the weights alone. `map` is a file, or a dict from names in `src` to names in
+    `dst`. The other arguments are the command's flags. Models that do not fit raise CopyRefusedError.
+    """
+    if by not in ("auto", "name", "position"):
+        raise UsageError(f"--by takes auto, name or position, not {by!r}.")
+    source, target = _with_tensors(src), _with_tensors(dst)
+    with blaming(target.path):
+        to = weights_format(target, out, to)
+        if out is not None and to is None:
+            check_patchable(target)
+    notes: list[str] = []
+    inputs = [*source.contents.files, *target.contents.files]
+    sources, targets = weights_of(source, new_names(source.tensors, (), rename or {}, notes)), weights_of(target)
+    globs = [transpose] if isinstance(transpose, str) else transpose
+    set_axes(sources, targets, {**dict.fromkeys(globs, (1, 0)), **(permute or {})})
+    plan = Plan(sources, targets)
+    if isinstance(map, Mapping):
+        apply_map(plan, entries_of(map), notes)
+    elif map is not None:
+        inputs.append(Path(map))
+        with blaming(Path(map)):
+            apply_map(plan, read_map(Path(map)), notes)
+    _pair(plan, by)
+
+    overflows: Counter[str] = Counter()
+    values = new_values(list(plan.pairs.values()), overflows)
+    sharing = find_sharing(target.tensors, values)
+    values |= {name: tensor for name, (_, tensor) in sharing.filled.items()}
+    report = _report(plan, sharing, [*notes, *plan_notes(plan)])
+    if save_map is not None:
+        _save_map(Path(save_map), plan, report, force, inputs)
+    if problem := _refusal(plan, report, sharing, is_onnx=target.format == "onnx", partial=partial):
+        error = CopyRefusedError(problem)
+        error.report = report
+        raise error
+    if to is None:
+        report.notes.extend(surroundings_notes(target, values))
+    if out is None:
+        return report
+
+    overflows.clear()  # tied values have been read once already
+    with blaming(target.path):
+        files = write_copy(target, values, out, to, force=force, inputs=inputs, progress=progress)
+    if overflows:
+        count = plural(overflows.total(), "value")
+        report.notes.append(f"overflow: {count} did not fit DST's dtype, in {listing(list(overflows))}")
+    return replace(report, files=files, overflows=dict(overflows))
+
+
+def _with_tensors(model: Model) -> Checkpoint:
+    checkpoint = as_checkpoint(model)
+    if not checkpoint.tensors:
+        with blaming(checkpoint.path):
+            raise UnsupportedError("it holds no weights, so there is nothing to copy. See inspect for what it holds.")
+    return checkpoint
+
+
+def _pair(plan: Plan, by: str) -> None:
+    if by == "position":
+        plan.pair_by_position()
+        return
+    plan.pair_by_name(mind_numbering=by == "auto")
+    if by == "auto":
+        plan.pair_by_structure()
+
+
+def _report(plan: Plan, sharing: Sharing, notes: list[str]) -> CopyReport:
+    copied = {pair.target.name: _copied(pair) for pair in plan.pairs.values()}
+    copied |= {name: replace(copied[owner], to=name, how="tie") for name, (owner, _) in sharing.filled.items()}
+    in_order = [copied[target.name] for target in plan.targets if target.name in copied]
+    unused = [source.name for source in plan.unused()]
+    return CopyReport(in_order, list(kept_tensors(plan, copied)), unused, [], {}, notes)
+
+
+def _copied(pair: Pair) -> Copied:
+    source, target, how, axes = pair
+    cast = None if source.tensor.dtype == target.tensor.dtype else target.tensor.dtype.name
+    return Copied(source.name, target.name, how, adapted(source, target, axes)[1], cast)
+
+
+def _save_map(path: Path, plan: Plan, report: CopyReport, force: bool, inputs: list[Path]) -> None:
+    pairs = [plan.pairs[target] for target in plan.targets if target in plan.pairs]
+    entries = [Entry(p.source.name, p.target.name, p.axes or p.source.axes or p.target.axes) for p in pairs]
+    still_open = {kept.name: kept.candidates for kept in report.kept if kept.needed}
+    with staged_file(path, force=force, inputs=inputs) as staged:
+        staged.write_text(map_text(entries, still_open, as_json=path.suffix.lower() == ".json"), "utf-8")
+
+
+def _refusal(plan: Plan, report: CopyReport, sharing: Sharing, *, is_onnx: bool, partial: bool) -> str | None:
+    if sharing.conflicts:
+        way_out = "Fill only one of them: give a --map with the line '(keep) -> NAME' for the other."
+        return "\n".join([*sharing.conflicts[:_MISMATCHES_SHOWN], way_out])
+    unfilled = [kept for kept in report.kept if kept.needed]
+    if unfilled and not (partial and report.copied):
+        share = f"{len(unfilled):,} of DST's {plural(len(plan.targets), 'tensor')}"
+        keep = ", or add --partial to keep them" if report.copied else ", or try --rename or --by position"
+        mismatches = [f"{kept.name}: {kept.why}" for kept in unfilled[:_MISMATCHES_SHOWN]]
+        way_out = f"Pair them in a map (--save-map FILE, edit it, --map FILE){keep}."
+        return "\n".join([f"{share} would stay unfilled, so nothing was written. First:", *mismatches, way_out])
+    if is_onnx and not partial and (lost := _without_a_place(plan)):
+        return (
+            f"DST has no place for {listing(lost, 3)}. Exporters fold norms into the layer before, and merge equal "
+            "tensors, so OUT could be wrong.\nExport SRC anew, or add --partial if DST does not use these."
+        )
+    return None
+
+
+def _without_a_place(plan: Plan) -> list[str]:
+    used = {pair.source.tensor.place for pair in plan.pairs.values()}
+    return [w.name for w in plan.unused() if not (w.is_whole_numbers or w.is_constant or w.tensor.place in used)]

@@ -1,0 +1,91 @@
+"""Writes the result of a copy: DST with new weights, or the weights alone."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+
+from nnconvert._errors import UnsupportedError, UsageError
+from nnconvert._formats.output import staged_file
+from nnconvert._formats.patch import write_patched
+from nnconvert._model.arrays import Array, array_chunks, computed_tensor
+from nnconvert._model.cast import cast, cast_array
+from nnconvert._model.checkpoint import Checkpoint
+from nnconvert._model.dtype import DType
+from nnconvert._model.tensor import Tensor, find_ties
+from nnconvert._ops.copy.plan import Pair
+from nnconvert._ops.export_paths import output_path, target_format
+from nnconvert._ops.export_weights import write_weights
+from nnconvert._ops.open import PathLike
+from nnconvert._ops.pairing.weights import adapted
+from nnconvert._ops.progress import Meter, Progress
+
+_FORMAT_BY_SUFFIX = {".safetensors": "safetensors", ".pth": "pytorch", ".pt": "pytorch", ".onnx": "onnx", ".npz": "npz"}
+
+
+def weights_format(target: Checkpoint, out: PathLike | None, to: str | None) -> str | None:
+    """None keeps DST's format. An extension that names another one asks for the weights alone."""
+    suffix = Path(out or "").suffix.lower()
+    named = _FORMAT_BY_SUFFIX.get(suffix)
+    is_like_target = suffix == target.path.suffix.lower() or named in (None, target.format.partition("-")[0])
+    if to is None and is_like_target:
+        return None
+    to = target_format(to, out)
+    if to not in ("safetensors", "pth"):
+        raise UsageError(f"copy keeps DST's format ({target.format}), or writes --safetensors or --pth, but not {to}.")
+    return to
+
+
+def new_values(pairs: list[Pair], overflows: Counter[str]) -> dict[str, Tensor]:
+    """Lazy, in DST's layouts and dtypes. Pairs that would get the same bytes get one Tensor."""
+
+    def record(name: str, count: int) -> None:
+        overflows[name] += count
+
+    made: dict[Hashable, Tensor] = {}
+    values = {}
+    for source, target, _, axes in pairs:
+        tensor, dtype = adapted(source, target, axes)[0], target.tensor.dtype
+        key = tensor.place, dtype
+        if tensor.dtype != dtype and dtype.kind in ("int", "uint", "bool"):
+            tensor = computed_tensor(dtype, tensor.shape, partial(_exactly, source.name, tensor, dtype))
+        elif tensor.dtype != dtype:
+            tensor = cast(tensor, dtype, partial(record, target.name))
+        values[target.name] = made.setdefault(key, tensor)
+    return values
+
+
+def _exactly(name: str, tensor: Tensor, dtype: DType) -> Iterator[Array]:
+    """Indices and masks are useless once rounded or wrapped."""
+    for values in array_chunks(tensor):
+        result = cast_array(values, dtype)
+        if (result != values).any():
+            raise UnsupportedError(f"{name} holds values that DST's {dtype} cannot. Keep that tensor with a --map.")
+        yield result
+
+
+def write_copy(
+    target: Checkpoint,
+    values: Mapping[str, Tensor],
+    out: PathLike,
+    to: str | None,
+    *,
+    force: bool,
+    inputs: list[Path],
+    progress: Progress | None,
+) -> list[Path]:
+    if to is None:
+        ties = find_ties(target.tensors)
+        once = {name: tensor for name, tensor in values.items() if ties.get(name) not in values}
+        meter = Meter(progress, sum(tensor.nbytes for tensor in once.values()))
+        return write_patched(target, once, Path(out), force=force, inputs=inputs, track=meter.track)
+    tensors = {name: values.get(name, tensor) for name, tensor in target.tensors.items()}
+    tensors = {name: tensor for name, tensor in tensors.items() if tensor.storage is not None}
+    if quantized := [name for name, tensor in tensors.items() if tensor.dtype.kind in ("quantized", "packed")]:
+        raise UnsupportedError(f"{quantized[0]} is quantized, which --{to} cannot hold. Use a DST with real values.")
+    path = output_path(target.path, out, to, is_sharded=False)
+    meter = Meter(progress, sum(tensor.nbytes for tensor in tensors.values()))
+    metadata = target.contents.metadata if target.format.startswith("safetensors") else {}
+    with staged_file(path, force=force, inputs=inputs) as staged:
+        write_weights(staged, to, tensors, {k: v for k, v in metadata.items() if isinstance(v, str)}, meter.track)
+    return [path]

@@ -1,0 +1,158 @@
+"""Decides which tensor of SRC fills which of DST, and why the others stay open."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from nnconvert._model.tensor import Shape, find_ties
+from nnconvert._ops.pairing.layers import ROLES, Layer, layers_of
+from nnconvert._ops.pairing.names import comparable_names, in_model_order, renumbered
+from nnconvert._ops.pairing.structure import match_layers, nearest_candidates
+from nnconvert._ops.pairing.weights import Weight, shape_misfit
+
+# In trials, different networks shared up to a third of their layers by chance, and true pairs over 80%.
+_LEAST_COVERAGE = 0.75
+
+
+class Pair(NamedTuple):
+    source: Weight
+    target: Weight
+    how: str
+    axes: Shape | None = None  # from a map
+
+
+class Plan:
+    def __init__(self, sources: list[Weight], targets: list[Weight]) -> None:
+        self.sources, self.targets = sources, targets
+        self.pairs: dict[Weight, Pair] = {}  # by target
+        self.reasons: dict[Weight, str] = {}
+        self.closed: set[Weight] = set()  # targets that the map has had its say about
+        self._untrusted: dict[Layer, list[Layer]] = {}
+        self._source_layers = layers_of(weight for weight in sources if not weight.is_constant)
+        self._target_layers = layers_of(weight for weight in targets if not weight.is_constant)
+
+    def unused(self) -> list[Weight]:
+        used = {pair.source for pair in self.pairs.values()}
+        return [source for source in self.sources if source not in used]
+
+    def add(self, pairs: Iterable[Pair]) -> bool:
+        """Adds all of a layer's pairs, or none."""
+        misfits = {pair: _misfit(pair) for pair in pairs}
+        culprit = next((pair for pair, misfit in misfits.items() if misfit and not pair.target.is_counter), None)
+        for pair, misfit in misfits.items():
+            if misfit:
+                self.reasons[pair.target] = misfit
+            elif culprit:
+                self.reasons[pair.target] = f"it stays with {culprit.target.name}"
+            else:
+                self.pairs[pair.target] = pair
+        return culprit is None
+
+    def pair_by_name(self, *, mind_numbering: bool) -> None:
+        sources, targets = ({w.alias: w for w in side} for side in (self.sources, self.targets))
+        first, second = comparable_names(sources, targets)
+        doubtful = renumbered(first, second) if mind_numbering else set()
+        unused = set(self.unused())
+        pairs = {}
+        for name in first.keys() & second.keys():
+            source, target = sources[first[name]], targets[second[name]]
+            if source not in unused or not self._is_open(target):
+                continue
+            if name in doubtful:
+                self.reasons[target] = "SRC has this name, but numbers its layers otherwise; --by name trusts it"
+            else:
+                pairs[target] = Pair(source, target, "name")
+        for layer in self._target_layers:
+            self.add([pairs[target] for target in layer.weights.values() if target in pairs])
+
+    def pair_by_structure(self) -> None:
+        sources, targets = self._open_layers()
+        ways = {x: {self.pairs[w].how for w in x.weights.values() if w in self.pairs} for x in self._target_layers}
+        named = [layer for layer, how in ways.items() if "name" in how]
+        found = match_layers(sources, targets, named)
+        # One side may list a tied layer twice and the other once, so what is left gets a second chance without repeats.
+        source_repeats, target_repeats = _repeats(self._source_layers), _repeats(self._target_layers)
+        if source_repeats or target_repeats:
+            taken = {*source_repeats, *target_repeats, *found, *found.values()}
+            found |= match_layers(*([x for x in side if x not in taken] for side in (sources, targets)), named)
+        covered = {*(layer for layer, how in ways.items() if how), *found, *target_repeats}
+        coverage = len(covered) / max(len(self._target_layers), 1)
+        for target, source in found.items():
+            if coverage >= _LEAST_COVERAGE or source.name == target.name:
+                self.add(_layer_pairs(source, target, "name" if source.name == target.name else "structure"))
+            else:
+                reason = f"shapes alone are not trusted, as only {coverage:.0%} of DST's layers fit"
+                self.reasons |= dict.fromkeys(target.weights.values(), reason)
+                self._untrusted[target] = [source]
+
+    def pair_by_position(self) -> None:
+        sources, targets = map(_positions, self._open_layers())
+        for index, ((source_role, source), (role, target)) in enumerate(zip(sources, targets, strict=False)):
+            if source_role != role and {source_role, role} <= set(ROLES):
+                self.reasons[target] = f"{source.name} stands at its position"
+            elif self.add([Pair(source, target, "position")]):
+                continue
+            if len(sources) != len(targets):
+                reason = f"the two orders part at {target.name}"
+                self.reasons |= {later: reason for _, later in targets[index + 1 :]}
+                break
+        self._pair_counters()
+
+    def candidates(self) -> dict[Weight, list[str]]:
+        """For each open tensor, those of SRC that it could be."""
+        layers = nearest_candidates(*self._open_layers()) | self._untrusted
+        return {
+            target: [source.weights[role].name for source in sources if role in source.weights]
+            for layer, sources in layers.items()
+            for role, target in layer.weights.items()
+        }
+
+    def _pair_counters(self) -> None:
+        """They take no position, as older models lack them, and follow their layer's running mean."""
+        owners = {layer.weights.get("running_mean"): layer for layer in self._source_layers}
+        for layer in self._target_layers:
+            mean = layer.weights.get("running_mean")
+            if mean in self.pairs and (source := owners.get(self.pairs[mean].source)):
+                self.add(pair for pair in _layer_pairs(source, layer, "position") if self._is_open(pair.target))
+
+    def _is_open(self, target: Weight) -> bool:
+        return target not in self.pairs and target not in self.closed
+
+    def _open_layers(self) -> tuple[list[Layer], list[Layer]]:
+        unused = set(self.unused())
+        return (
+            [layer for layer in self._source_layers if unused.issuperset(layer.weights.values())],
+            [layer for layer in self._target_layers if all(map(self._is_open, layer.weights.values()))],
+        )
+
+
+def _misfit(pair: Pair) -> str | None:
+    source, target = pair.source.tensor, pair.target.tensor
+    if misfit := shape_misfit(pair.source, pair.target, pair.axes):
+        return misfit
+    if source.storage is None:
+        return f"{pair.source.name} was saved on the meta device and has no values"
+    if target.quantization:
+        return "it is quantized, and new values would need a new scale"
+    kinds = {"float" if source.quantization else source.dtype.kind, target.dtype.kind}
+    is_mask = "bool" in kinds and kinds <= {"bool", "float", "int", "uint"}
+    if source.dtype == target.dtype or is_mask or kinds in ({"float"}, {"complex"}) or kinds <= {"int", "uint"}:
+        return None
+    return f"{source.dtype} against {target.dtype}"
+
+
+def _layer_pairs(source: Layer, target: Layer, how: str) -> list[Pair]:
+    return [
+        Pair(source.weights[role], weight, how) for role, weight in target.weights.items() if role in source.weights
+    ]
+
+
+def _repeats(layers: list[Layer]) -> set[Layer]:
+    """The layers that hold nothing but the tensors of earlier ones."""
+    ties = find_ties({weight.name: weight.tensor for layer in layers for weight in layer.weights.values()})
+    return {layer for layer in layers if all(weight.name in ties for weight in layer.weights.values())}
+
+
+def _positions(layers: list[Layer]) -> list[tuple[str, Weight]]:
+    by_name = {next(iter(layer.weights.values())).name: layer for layer in layers}
+    in_order = (by_name[name].in_order() for name in in_model_order(list(by_name)))
+    return [(role, weight) for weights in in_order for role, weight in weights if not weight.is_counter]

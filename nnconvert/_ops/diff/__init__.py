@@ -1,0 +1,136 @@
+"""The `diff` command: what changed between two models, tensor by tensor."""
+
+import os
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+from nnconvert._errors import UsageError
+from nnconvert._model.cast import dequantized
+from nnconvert._model.source import CHUNK_BYTES
+from nnconvert._model.tensor import Shape
+from nnconvert._ops.diff.counterparts import find_counterparts
+from nnconvert._ops.diff.distance import Distance, Tolerance, measure
+from nnconvert._ops.open import Model, as_checkpoint
+from nnconvert._ops.pairing.names import without_wrappers
+from nnconvert._ops.pairing.weights import Weight, adapted, shape_misfit, weights_of
+from nnconvert._ops.progress import Meter, Progress
+from nnconvert._ops.rename import new_names
+from nnconvert._wording import listing
+
+_MOST_THREADS = 4  # beyond that, memory bandwidth is the limit
+
+
+@dataclass(frozen=True)
+class TensorDiff:
+    """`name`, `shape` and `dtype` are A's, and the `other_` fields B's. What was added goes by B's name."""
+
+    name: str
+    other_name: str | None
+    status: str  # same, cast, changed, renamed, reshaped, added or removed
+    relative: float | None  # |b - a| / |a|; None where the values cannot be compared
+    max_abs: float | None
+    is_buffer: bool
+    shape: Shape | None
+    other_shape: Shape | None
+    dtype: str | None
+    other_dtype: str | None
+    _distance: Distance | None = None
+
+
+@dataclass(frozen=True)
+class DiffReport:
+    differs: bool
+    tensors: list[TensorDiff]
+    notes: list[str]
+
+
+def diff(
+    a: Model,
+    b: Model,
+    *,
+    rtol: float = 0.0,
+    atol: float = 0.0,
+    rename: Mapping[str, str] | None = None,
+    progress: Progress | None = None,
+) -> DiffReport:
+    """Compares two models' values. Two values are the same if |b - a| <= atol + rtol * |a|, or both are NaN.
+
+    `rename` changes A's names first, by regular expressions.
+    """
+    if not (rtol >= 0 and atol >= 0):
+        raise UsageError("--rtol and --atol take numbers from 0 up, such as 1e-5.")
+    notes: list[str] = []
+    checkpoints = as_checkpoint(a), as_checkpoint(b)
+    first = weights_of(checkpoints[0], new_names(checkpoints[0].tensors, (), rename or {}, notes))
+    second = weights_of(checkpoints[1])
+    if not (first or second):
+        raise UsageError("neither file holds weights, so there is nothing to compare. See inspect for what they hold.")
+    pairs = find_counterparts(first, second)
+    tolerance = Tolerance(rtol, atol)
+    distances = dict(_measure_all(pairs, tolerance, progress))
+
+    taken = set(pairs.values())
+    buffers = checkpoints[0].buffer_names | checkpoints[1].buffer_names
+    rows = [*((one, pairs.get(one)) for one in first), *((None, other) for other in second if other not in taken)]
+    tensors = [_entry(one, other, distances.get(one) if one else None, tolerance, buffers) for one, other in rows]
+    if without_values := [
+        one.name for one, other in pairs.items() if None in (one.tensor.storage, other.tensor.storage)
+    ]:
+        notes.append(f"not compared, as they were saved with no values (on the meta device): {listing(without_values)}")
+    return DiffReport(any(tensor.status != "same" for tensor in tensors), tensors, notes)
+
+
+def _measure_all(
+    pairs: dict[Weight, Weight], tolerance: Tolerance, progress: Progress | None
+) -> Iterator[tuple[Weight, Distance]]:
+    """Reading, CRCs and numpy all release the interpreter's lock, so large tensors go to threads."""
+    comparable = [pair for pair in pairs.items() if not shape_misfit(*pair)]
+    meter = Meter(progress, sum(one.tensor.nbytes for one, _ in comparable))
+    threads = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+    try:
+        jobs = {one: partial(_measure_pair, one, other, tolerance) for one, other in comparable}
+        futures = {one: threads.submit(job) for one, job in jobs.items() if one.tensor.nbytes >= CHUNK_BYTES}
+        for one, job in jobs.items():
+            yield one, futures[one].result() if one in futures else job()
+            meter.advance(one.tensor.nbytes)
+    finally:
+        threads.shutdown(cancel_futures=True)
+
+
+def _measure_pair(one: Weight, other: Weight, tolerance: Tolerance) -> Distance:
+    return measure(one.name, adapted(one, other)[0], dequantized(other.tensor), tolerance)
+
+
+def _entry(
+    one: Weight | None, other: Weight | None, distance: Distance | None, tolerance: Tolerance, buffers: frozenset[str]
+) -> TensorDiff:
+    names = [weight.name for weight in (one, other) if weight]
+    measured = distance if distance and distance.is_measured else None
+    return TensorDiff(
+        name=names[0],
+        other_name=other.name if other else None,
+        status=_status(one, other, distance, tolerance) if one and other else "removed" if one else "added",
+        relative=measured.relative if measured else None,
+        max_abs=measured.max_abs if measured else None,
+        is_buffer=not buffers.isdisjoint(names),
+        shape=one.tensor.shape if one else None,
+        other_shape=other.tensor.shape if other else None,
+        dtype=one.tensor.dtype.name if one else None,
+        other_dtype=other.tensor.dtype.name if other else None,
+        _distance=measured,
+    )
+
+
+def _status(one: Weight, other: Weight, distance: Distance | None, tolerance: Tolerance) -> str:
+    if distance is None:
+        return "reshaped"
+    is_equal = distance.is_close or distance.is_cast
+    if is_equal and without_wrappers(one.alias) != without_wrappers(other.alias):
+        return "renamed"
+    if adapted(one, other)[1]:
+        return "reshaped"
+    if distance.is_close and (any(tolerance) or one.tensor.dtype == other.tensor.dtype):
+        return "same"
+    return "cast" if is_equal else "changed"

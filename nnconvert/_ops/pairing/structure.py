@@ -1,0 +1,101 @@
+"""Pairs layers whose names differ. Each rule makes a pair only where no other choice would fit as well."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
+from itertools import pairwise
+
+from nnconvert._ops.pairing.layers import Layer, grouped
+from nnconvert._ops.pairing.names import natural_order, telling_words
+
+Family = list[Layer]
+LayerPairs = Iterator[tuple[Layer, Layer]]
+
+_MOST_CANDIDATES = 8
+_ROUNDS = 3  # a pair can untie others, and real models settle in two
+_MOST_TIED_FAMILIES = 64  # their words are compared each with each
+
+
+def match_layers(sources: list[Layer], targets: list[Layer], named: Iterable[Layer]) -> dict[Layer, Layer]:
+    """The source for each target. `named` are further targets, which their names have paired already."""
+    # Where equal names settled most layers of a shape, a different name means a different layer.
+    settled = Counter(layer.signature for layer in named) - Counter(layer.signature for layer in targets)
+    sources, targets = (_sorted(x for x in side if x.signature not in settled) for side in (sources, targets))
+    unique = [(one[0], other[0]) for one, other in _by_signature(sources, targets) if len(one) == len(other) == 1]
+    pairs: dict[Layer, Layer] = {}
+    for _ in range(_ROUNDS):
+        for rule in (_families, lambda *_: unique, _leftovers):
+            taken = set(pairs.values())
+            found = rule([x for x in sources if x not in taken], [x for x in targets if x not in pairs])
+            pairs |= {target: source for source, target in found if target not in pairs and source not in taken}
+    return pairs
+
+
+def nearest_candidates(sources: list[Layer], targets: list[Layer]) -> dict[Layer, list[Layer]]:
+    """For each target, the sources of its shapes; of many, those that lie about as deep in their model."""
+    candidates = {}
+    for one, other in _by_signature(_sorted(sources), _sorted(targets)):
+        for index, target in enumerate(other):
+            middle = (2 * index + 1) * len(one) // (2 * len(other))
+            first = max(min(middle - _MOST_CANDIDATES // 2, len(one) - _MOST_CANDIDATES), 0)
+            candidates[target] = one[first : first + _MOST_CANDIDATES]
+    return candidates
+
+
+def _sorted(layers: Iterable[Layer]) -> list[Layer]:
+    return sorted(layers, key=lambda layer: natural_order(layer.tokens))
+
+
+def _by_signature(sources: list[Layer], targets: list[Layer]) -> Iterator[tuple[list[Layer], list[Layer]]]:
+    first, second = (grouped(side, lambda layer: layer.signature) for side in (sources, targets))
+    return ((layers, second[signature]) for signature, layers in first.items() if signature in second)
+
+
+def _families(sources: list[Layer], targets: list[Layer]) -> LayerPairs:
+    """Pairs families member by member if they run through the same shapes. Words decide between several such."""
+    first, second = (
+        grouped(grouped(side, lambda layer: layer.family).values(), _signatures) for side in (sources, targets)
+    )
+    for signatures, one in first.items():
+        other = second.get(signatures, [])
+        if len(one) == len(other) == 1 and len(signatures) > 1:
+            yield from zip(one[0], other[0], strict=True)
+        elif other and len(one) + len(other) <= _MOST_TIED_FAMILIES:
+            for source_family, target_family in _by_words(one, other):
+                yield from zip(source_family, target_family, strict=True)
+
+
+def _signatures(family: Family) -> tuple[Hashable, ...]:
+    return tuple(layer.signature for layer in family)
+
+
+def _by_words(first: list[Family], second: list[Family]) -> Iterator[tuple[Family, Family]]:
+    """Pairs that share more words with each other than either does with any rival."""
+    second_words = _distinguishing_words(second)
+    scores = [[len(one & other) for other in second_words] for one in _distinguishing_words(first)]
+    for family, row in zip(first, scores, strict=True):
+        best = max(row)
+        column = row.index(best)
+        if best and row.count(best) == 1 and sum(rival[column] >= best for rival in scores) == 1:
+            yield family, second[column]
+
+
+def _distinguishing_words(families: list[Family]) -> list[set[str]]:
+    words = [telling_words(family[0].tokens) for family in families]
+    common = set.intersection(*words) if len(words) > 1 else set()
+    return [own - common for own in words]
+
+
+def _leftovers(sources: list[Layer], targets: list[Layer]) -> LayerPairs:
+    """Pairs equally many layers of one shape in order, where digits alone give that order on both sides."""
+    for one, other in _by_signature(sources, targets):
+        is_head = len(one) == 1 and one[0].rank == 2  # a lone matrix is often one task's head, and the other another's
+        if len(one) == len(other) and not is_head and _is_ordered(one) and _is_ordered(other):
+            yield from zip(one, other, strict=True)
+
+
+def _is_ordered(layers: list[Layer]) -> bool:
+    for earlier, later in pairwise(layers):
+        differences = ((a, b) for a, b in zip(earlier.tokens, later.tokens, strict=False) if a != b)
+        if not all(isinstance(token, int) for token in next(differences, ("", ""))):
+            return False
+    return True

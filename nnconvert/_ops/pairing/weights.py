@@ -1,0 +1,114 @@
+"""A model's tensors as pairing sees them, and how one of them becomes another."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from nnconvert._formats.onnx_matrices import describe_matrices
+from nnconvert._model.cast import dequantized
+from nnconvert._model.checkpoint import Checkpoint
+from nnconvert._model.tensor import Shape, Tensor
+from nnconvert._ops.pairing.layout import Layout, find_layouts, plain_layout
+from nnconvert._wording import shape_text
+
+COUNTER = "num_batches_tracked"
+_OLD_NORM_NAMES = {"gamma": "weight", "beta": "bias"}
+
+
+@dataclass(slots=True, eq=False)
+class Weight:
+    name: str  # as stored
+    alias: str  # what it is matched by
+    tensor: Tensor
+    layout: Layout
+    is_constant: bool  # an ONNX operator's setting, such as a shape or a limit, which the file lists among its weights
+    axes: Shape | None = None  # the user's word on how to permute the source, which overrules both layouts
+
+    @property
+    def is_counter(self) -> bool:
+        return self.alias.endswith(COUNTER)
+
+    @property
+    def is_whole_numbers(self) -> bool:
+        return self.tensor.dtype.kind in ("int", "uint", "bool")
+
+
+def weights_of(checkpoint: Checkpoint, renamed: Mapping[str, str] | None = None) -> list[Weight]:
+    """`renamed` gives some tensors another name to be matched by."""
+    transposed: dict[str, bool] = {}
+    implied = _modern_norm_names(checkpoint.tensors)
+    if checkpoint.format == "onnx":
+        transposed, implied = describe_matrices(checkpoint)
+    uses = Counter([*implied.values(), *checkpoint.tensors])
+    aliases = {name: implied[name] if uses[implied.get(name, "")] == 1 else name for name in checkpoint.tensors}
+    aliases |= {name: new for name, new in (renamed or {}).items() if new != name}
+    # Classes are found under the stored names. Without classes the aliases say more, as a `kernel` renamed does.
+    known_as = {name: name for name in aliases} if checkpoint.stored_module else aliases
+    layouts = find_layouts(
+        {known_as[name]: tensor.shape for name, tensor in checkpoint.tensors.items()},
+        checkpoint.stored_module,
+        {known_as[name]: value for name, value in transposed.items() if name in known_as},
+    )
+    is_onnx = checkpoint.format == "onnx"
+    return [
+        Weight(name, aliases[name], tensor, layouts[known_as[name]], is_onnx and _is_setting(aliases[name], tensor))
+        for name, tensor in checkpoint.tensors.items()
+    ]
+
+
+def _is_setting(name: str, tensor: Tensor) -> bool:
+    is_named = name.lower().endswith(("weight", "bias", "mean", "var"))
+    return not is_named and (tensor.dtype.name in ("int64", "bool") or tensor.numel <= 1)
+
+
+def _modern_norm_names(names: Mapping[str, Tensor]) -> dict[str, str]:
+    layers = [name.removesuffix("gamma") for name in names if name.endswith(".gamma")]
+    return {
+        layer + old: layer + new for layer in layers if f"{layer}beta" in names for old, new in _OLD_NORM_NAMES.items()
+    }
+
+
+def shape_misfit(source: Weight, target: Weight, axes: Shape | None = None) -> str | None:
+    """Why the source's values cannot be put in the target's layout, if they cannot."""
+    have, want = source.tensor.shape, target.tensor.shape
+    if axes := axes or source.axes or target.axes:
+        if len(axes) != len(have):
+            return f"{shape_text(have)} has no {len(axes)} axes to permute"
+        permuted = tuple(have[axis] for axis in axes)
+        fits = plain_layout(target.alias, permuted).shape in (
+            plain_layout(target.alias, want).shape,
+            None if target.layout.moves_values else target.layout.shape,
+        )
+        return None if fits else f"{shape_text(permuted)} once permuted, against {shape_text(want)}"
+    if _is_same_form(source, target):
+        return None
+    if source.layout.shape != target.layout.shape or "packed" in (source.tensor.dtype.kind, target.tensor.dtype.kind):
+        hint = "; if it is the transpose, add --transpose" if len(have) == 2 and have == want[::-1] else ""
+        return f"{shape_text(have)} against {shape_text(want)}{hint}"
+    if doubt := source.layout.doubt or target.layout.doubt:
+        return f"{doubt}; settle it with --transpose, or with --permute NAME=0,1 to take it as it is"
+    return None
+
+
+def _is_same_form(source: Weight, target: Weight) -> bool:
+    one, other = source.layout, target.layout
+    is_plain = not (one.moves_values or other.moves_values or one.doubt or other.doubt)
+    return source.tensor.shape == target.tensor.shape and (one == other or (is_plain and one.shape != other.shape))
+
+
+def adapted(source: Weight, target: Weight, axes: Shape | None = None) -> tuple[Tensor, str | None]:
+    """The source's values in the target's layout, and what was done to them. They must fit."""
+    tensor, shape = source.tensor, target.tensor.shape
+    if target.tensor.quantization is None:
+        tensor = dequantized(tensor)
+    if axes := axes or source.axes or target.axes:
+        tensor, order = tensor.permute(axes), None if list(axes) == sorted(axes) else axes
+    elif _is_same_form(source, target):
+        return tensor, None
+    else:
+        tensor = target.layout.to_stored(source.layout.to_standard(tensor))
+        moves = [side.layout.axes for side in (source, target) if side.layout.moves_values]
+        order = None if moves == [(1, 0), (1, 0)] else next(iter(moves), None)
+    if order:
+        return tensor.reshape(shape), "transpose" if order == (1, 0) else "permute"
+    return (tensor, None) if tensor.shape == shape else (tensor.reshape(shape), "reshape")

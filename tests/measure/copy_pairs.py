@@ -1,0 +1,143 @@
+"""How much of one implementation `copy` pairs with another, and how much of that wrongly. Needs timm and transformers.
+
+    python tests/measure/copy_pairs.py
+
+Models are built on the meta device, so nothing is downloaded. The truth owes nothing to names: it is the order in which
+a forward pass uses the layers. Branches that run side by side have no such order, so each is counted by itself.
+"""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+import timm
+import torch
+import transformers as hf
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from torchvision.models import get_model
+
+from nnconvert._model.checkpoint import Checkpoint, Contents
+from nnconvert._model.dtype import BY_NAME
+from nnconvert._model.storage import ComputedStorage
+from nnconvert._model.tensor import Tensor
+from nnconvert._ops.copy import copy
+from nnconvert._ops.copy.report import CopyRefusedError
+
+BRANCHES = {
+    "shortcut": r"shortcut|layer\d\.\d\.downsample|\.b\d+\.downsample|block\d-\d+\.proj",
+    "query": r"query|q_lin|q_proj",
+    "key": r"\.key|k_lin|k_proj",
+    "value": r"value|v_lin|v_proj",
+    "words": r"word_embeddings",
+    "positions": r"pos_embed|position_embeddings",
+    "token types": r"token_type",
+    "class token": r"cl(as)?s_token",
+    "pooler": r"pooler",
+    "relative positions": r"relative_position",
+    "layer scale": r"layer_scale|gamma",
+    "qkv": r"qkv|in_proj",
+    "attention output": r"attn\.proj|out_proj|o_proj",
+}
+
+
+def hf_resnet(depths, kind="bottleneck", widths=(256, 512, 1024, 2048)):
+    config = hf.ResNetConfig(depths=depths, layer_type=kind, hidden_sizes=list(widths), num_labels=1000)
+    return hf.ResNetForImageClassification(config)
+
+
+def models():
+    """(title, source, target); the last three are different networks."""
+    yield "ResNet-18, transformers", hf_resnet([2] * 4, "basic", (64, 128, 256, 512)), "resnet18"
+    yield "ResNet-50, transformers", hf_resnet([3, 4, 6, 3]), "resnet50"
+    yield "ResNet-152, transformers", hf_resnet([3, 8, 36, 3]), "resnet152"
+    yield (
+        "MobileNetV2, transformers",
+        hf.MobileNetV2ForImageClassification(hf.MobileNetV2Config(num_labels=1000)),
+        "mobilenet_v2",
+    )
+    yield (
+        "ConvNeXt-T, transformers",
+        hf.ConvNextForImageClassification(hf.ConvNextConfig(num_labels=1000)),
+        "convnext_tiny",
+    )
+    for source, target in {
+        "resnext50_32x4d": "resnext50_32x4d",
+        "mobilenetv2_100": "mobilenet_v2",
+        "mobilenetv3_large_100": "mobilenet_v3_large",
+        "efficientnet_b0": "efficientnet_b0",
+        "tf_efficientnetv2_s": "efficientnet_v2_s",
+        "vgg16_bn": "vgg16_bn",
+        "densenet121": "densenet121",
+        "regnety_008_tv": "regnet_y_800mf",
+        "convnext_tiny": "convnext_tiny",
+        "vit_base_patch16_224": "vit_b_16",
+        "swin_tiny_patch4_window7_224": "swin_t",
+    }.items():
+        yield f"{source}, timm", timm.create_model(source), target
+    vit = hf.ViTForImageClassification(hf.ViTConfig(num_labels=1000))
+    yield "ViT-B, transformers into timm", vit, timm.create_model("vit_base_patch16_224")
+    yield (
+        "BERT into DistilBERT",
+        hf.BertModel(hf.BertConfig(num_hidden_layers=6)),
+        hf.DistilBertModel(hf.DistilBertConfig()),
+    )
+    yield "ResNet-50 into ResNet-34", hf_resnet([3, 4, 6, 3]), "resnet34"
+    yield "ResNet-50 into ResNet-101", hf_resnet([3, 4, 6, 3]), "resnet101"
+    yield "MobileNetV2 into V3", timm.create_model("mobilenetv2_100"), "mobilenet_v3_large"
+
+
+class Recorder(TorchFunctionMode):
+    def __init__(self, names):
+        super().__init__()
+        self.names, self.used = names, {}
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ != "__get__":  # asking for a dtype is no use
+            self.used |= {self.names[id(x)]: None for x in tree_leaves((args, kwargs)) if id(x) in self.names}
+        return function(*args, **(kwargs or {}))
+
+
+def places(model):
+    """For each tensor that a forward pass uses: its branch, its rank, and how many such came before it."""
+    state = model.eval().state_dict(keep_vars=True)
+    is_text = isinstance(model, hf.BertModel | hf.DistilBertModel)
+    sample = torch.zeros(1, 8, dtype=torch.long) if is_text else torch.zeros(1, 3, 224, 224)
+    with Recorder({id(tensor): name for name, tensor in state.items()}) as recorder:
+        model(sample)
+    counts, found = defaultdict(int), {}
+    for name in recorder.used:
+        branch = next((branch for branch, pattern in BRANCHES.items() if re.search(pattern, name)), "main")
+        found[name] = branch, counts[branch]
+        counts[branch] += 1
+    return found
+
+
+def as_checkpoint(model):
+    """With the names sorted, as safetensors would."""
+    tensors = {
+        name: Tensor(BY_NAME[str(t.dtype).removeprefix("torch.")], tuple(t.shape), ComputedStorage(t.nbytes, list))
+        for name, t in sorted(model.state_dict().items())
+    }
+    return Checkpoint(Path("model"), Contents("safetensors", tensors, []), None, tensors, None)
+
+
+def main():
+    print("| Source | Tensors | Paired | Wrong |\n|---|--:|--:|--:|")
+    for title, source, target in models():
+        target = get_model(target) if isinstance(target, str) else target
+        try:
+            report = copy(as_checkpoint(source), as_checkpoint(target))
+        except CopyRefusedError as refusal:
+            report = refusal.report
+        first, second = places(source), places(target)
+        pairs = [pair for pair in report.copied if "num_batches" not in pair.to]
+        wrong = [(pair.from_, pair.to) for pair in pairs if first.get(pair.from_, 0) != second.get(pair.to, 1)]
+        total = len(pairs) + sum(kept.needed for kept in report.kept)
+        print(f"| {title} | {total} | {len(pairs) / total:.0%} | {len(wrong)} |", *wrong[:4])
+
+
+if __name__ == "__main__":
+    torch.nn.init.trunc_normal_ = lambda tensor, *_, **__: tensor
+    with torch.device("meta"):
+        main()
