@@ -1,0 +1,54 @@
+"""BigDL's classes, as they compute in evaluation mode. Its dimensions count from 1 and include the batch."""
+
+from weakref import WeakKeyDictionary
+
+from nnconvert._frontends.bigdl import aliasing, axes, containers, pointwise, windows
+from nnconvert._frontends.bigdl.call import Call
+from nnconvert._frontends.walk import Walk
+from nnconvert._layers.errors import NeedsCodeError
+from nnconvert._layers.value import Data, Value
+from nnconvert._model.module import Module, join
+
+_PACKAGES = ("com.intel.analytics.bigdl.nn", "com.intel.analytics.bigdl.dllib.nn")
+_CLASSES = pointwise.CLASSES | windows.CLASSES | axes.CLASSES | containers.CLASSES
+CLASS_NAMES = tuple(_CLASSES)
+
+# A layer owns one output buffer, so where it runs again it overwrites what it gave before.
+_BUFFERS: WeakKeyDictionary[Walk, dict[Module, Value]] = WeakKeyDictionary()
+
+
+def check_supported(module: Module, name: str) -> None:
+    checked = set()
+    for path, part in module.named_modules():
+        if part not in checked and (reason := _obstacle(part)):
+            raise NeedsCodeError(join(name, path), part, reason)
+        checked.add(part)
+
+
+def _obstacle(module: Module) -> str | None:
+    if module.class_name.rpartition(".")[0] not in _PACKAGES or module.type not in _CLASSES:
+        return f"is a {module.class_name}, whose forward pass nnconvert does not know"
+    if module.type in containers.GRAPHS and module.steps is None:
+        return "is a graph whose edges the file does not record beyond doubt"
+    if writer := aliasing.unordered_writer(module):
+        return f"is a graph whose result depends on when its node {writer} runs, which works in place"
+    return None
+
+
+def lower_module(walk: Walk, module: Module, data: Data) -> Data:
+    result = _CLASSES[module.type](Call(walk, module, data))
+    if not isinstance(result, Value) or module.type in aliasing.PASSING_ON:
+        return result
+    inputs = walk.values(data)
+    if aliasing.is_in_place(module):
+        if inputs[0] in inputs[2:]:
+            raise walk.b.unsupported("it works in place on a tensor that it reads again afterwards")
+        return walk.memory.overwrite(inputs[0], result)
+    return _in_own_buffer(walk, module, inputs, walk.b.emit("Identity", result) if result in inputs else result)
+
+
+def _in_own_buffer(walk: Walk, module: Module, inputs: tuple[Value, ...], result: Value) -> Value:
+    buffer = _BUFFERS.setdefault(walk, {}).setdefault(module, result)
+    if buffer is not result and walk.memory.current(buffer) in inputs:
+        raise walk.b.unsupported("it is fed its own output, which it overwrites as it runs")
+    return walk.memory.overwrite(buffer, result)
