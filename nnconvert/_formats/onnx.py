@@ -60,9 +60,9 @@ def _is_onnx(source: Source) -> bool:
     last = 0
     try:
         for number, value in fields(Cursor(source), Span(0, source.size)):
-            if not last < number <= _GRAPH or isinstance(value, int) != (number in (_IR_VERSION, _MODEL_VERSION)):
+            if not last < number <= _OPSETS or isinstance(value, int) != (number in (_IR_VERSION, _MODEL_VERSION)):
                 return False
-            if number == _GRAPH:
+            if number in (_GRAPH, _OPSETS):  # a streaming writer puts the graph last
                 return True
             if number == _PRODUCER and isinstance(value, Span):
                 name = source.head[value.start : value.start + value.length]
