@@ -48,7 +48,7 @@ def read_distributed(objects: Objects, index: dict[str, Any]) -> Contents:
         else:
             value = Archive.inside(*ranges[_address(objects, name, None)], objects).unpickle()
         _insert(objects, root, paths.get(name, (name,)), value)
-    contents = objects.contents("pytorch-distributed", _with_lists(root), "PyTorch 1.13 or later")
+    contents = objects.contents("pytorch-distributed", _with_lists(root), "PyTorch")
     contents.files += [shard.path for shard in shards.values()]
     return contents
 
