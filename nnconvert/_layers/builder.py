@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from ctypes import c_float
 from typing import Any, NamedTuple
 
@@ -97,6 +98,13 @@ class Builder:
             element.dtype, element.index_range = INT64, (max(low, lowest), min(high, highest))
         return x if element.dtype == INT64 else self.cast(x, INT64)
 
+    @contextmanager
+    def computing_in(self, dtype: DType) -> Iterator[None]:
+        """For a few nodes that float16 would spoil. Pass what enters and leaves through `floats`."""
+        outer, self.dtype = self.dtype, dtype
+        yield
+        self.dtype = outer
+
     def cast(self, x: Value, dtype: DType) -> Value:
         return self.emit("Cast", x, dtype=dtype, to=dtype.onnx)
 
@@ -129,7 +137,7 @@ class Builder:
         for axis in axes:
             axis.is_fixed = True
         if axes:
-            fixed = ", ".join(f"{self._describe(axis)} at {axis.size}" for axis in axes)
+            fixed = " and ".join(f"{self._describe(axis)} at {axis.size}" for axis in axes)
             self.notes.append(f"{label(*self.place)} fixes {fixed}.")
         return samples(dims)
 

@@ -34,7 +34,7 @@ def convolve(
         margins = [(b.pin(before)[0], b.pin(after)[0]) for before, after in fit.pads]
         x, pads = pad.pad(b, x, margins, mode), [0, 0] * len(axes)
     b.multiply_adds += sample(product((x.shape[0], *fit.output))) * weight.numel
-    constants = b.weight(weight, "weight"), bias and b.weight(bias, "bias")
+    constants = b.weight(weight, "weight"), b.weight(bias, "bias") if bias else None
     shape = (x.shape[0], outputs, *fit.output)
     return b.emit("Conv", x, *constants, shape=shape, group=groups, pads=pads, **sliding.attributes(slide))
 
@@ -65,7 +65,7 @@ def convolve_transposed(
         x = pad.grow(b, x, [(0, cells) for cells in missing])
         ends = [end - axis.output_padding + n * axis.stride for end, axis, n in zip(ends, axes, missing, strict=True)]
         extra = [0] * len(axes)
-    constants = b.weight(weight, "weight"), bias and b.weight(bias, "bias")
+    constants = b.weight(weight, "weight"), b.weight(bias, "bias") if bias else None
     options: dict[str, Any] = {
         "group": groups,
         "pads": starts + ends,

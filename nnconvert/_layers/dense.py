@@ -1,6 +1,8 @@
 """Fully connected layers and lookup tables."""
 
-from nnconvert._layers import arithmetic, expect
+import math
+
+from nnconvert._layers import arithmetic, expect, layout
 from nnconvert._layers.builder import Builder
 from nnconvert._layers.size import product, sample
 from nnconvert._layers.value import Value
@@ -17,7 +19,7 @@ def linear(b: Builder, x: Value, weight: Tensor, bias: Tensor | None, prefix: st
     expect.size(b, x, -1, inputs)
     shape = (*x.shape[:-1], outputs)
     b.multiply_adds += sample(product(shape)) * inputs
-    matrix, offset = b.weight(weight, f"{prefix}weight"), bias and b.weight(bias, f"{prefix}bias")
+    matrix, offset = b.weight(weight, f"{prefix}weight"), b.weight(bias, f"{prefix}bias") if bias else None
     if x.rank == 2:
         return b.emit("Gemm", x, matrix, offset, shape=shape, transB=1)
     # A Transpose node, which runtimes fold, lets the weight stream as stored and stay tied.
@@ -29,17 +31,30 @@ def lookup(
     b: Builder, x: Value, weight: Tensor, first_index: int = 0, max_norm: float | None = None, norm_type: float = 2
 ) -> Value:
     """The rows of `weight` that `x` names. Rows whose norm is above `max_norm` are scaled down to it."""
-    count, width = matrix_shape(b, weight, "weight")
+    count, _ = matrix_shape(b, weight, "weight")
     indices = b.indices(x, first_index, first_index + count - 1)
     if first_index:
         indices = arithmetic.binary(b, "Sub", indices, first_index, INT64)
-    rows = b.emit("Gather", b.weight(weight, "weight"), indices, shape=(*x.shape, width), axis=0)
+    rows = layout.take(b, b.weight(weight, "weight"), 0, indices)
     if max_norm is None:
         return rows
     norms = arithmetic.vector_norm(b, rows, -1, norm_type)
     shrink = arithmetic.divide(b, max_norm, arithmetic.add(b, norms, _RENORM_EPS))
     factors = arithmetic.where(b, arithmetic.compare(b, "Greater", norms, max_norm), shrink, 1)
     return arithmetic.multiply(b, rows, factors)
+
+
+def pool_bags(b: Builder, indices: Value, rows: Value, op: arithmetic.Reduction, padding: int | None) -> Value:
+    """Reduces [bags, items, width] rows over their items. Those at the index `padding` do not count."""
+    if padding is None:
+        return arithmetic.reduce(b, op, rows, [1])
+    is_padding = arithmetic.compare(b, "Equal", layout.unsqueeze(b, indices, 2), padding, INT64)
+    counts = arithmetic.reduce(b, "Sum", arithmetic.where(b, is_padding, 0, 1), [1])
+    if op == "Max":
+        largest = arithmetic.reduce(b, op, arithmetic.where(b, is_padding, -math.inf, rows), [1])
+        return arithmetic.where(b, arithmetic.compare(b, "Greater", counts, 0), largest, 0)
+    sums = arithmetic.reduce(b, "Sum", arithmetic.where(b, is_padding, 0, rows), [1])
+    return arithmetic.divide(b, sums, arithmetic.binary(b, "Max", counts, 1)) if op == "Mean" else sums
 
 
 def matrix_shape(b: Builder, weight: Tensor, role: str) -> tuple[int, int]:

@@ -104,8 +104,9 @@ def name_axes(dims: Sequence[Dim], roles: Sequence[str]) -> None:
 def _require(b: Builder, x: Value, dim: Dim, index: int | None, wanted: int, problem: str) -> None:
     if sample(dim) != wanted:
         raise b.misfit(x, problem, Wanted(axis=index, size=wanted, found=sample(dim), input_axes=_origins(dim)))
-    if isinstance(dim, Size) and dim.input_axis and not dim.input_axis.role:
-        dim.input_axis.is_fixed = True  # channels or features, which nobody expects to vary: no note
+    is_channels = (isinstance(dim, Size) and dim.input_axis is not None) or (index == 1 and x.rank > 2)
+    if is_channels and len(axes := list(free_axes(dim))) == 1 and not axes[0].role:
+        axes[0].is_fixed = True  # without a note, since nobody expects channels or features to vary
     b.pin(dim)
 
 

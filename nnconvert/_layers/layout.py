@@ -112,7 +112,12 @@ def select(b: Builder, x: Value, axis: int, index: int) -> Value:
     """One slice, without its axis. A negative `index` counts from the end."""
     axis = expect.axis(b, x, axis)
     expect.at_least(b, x, axis, index + 1 if index >= 0 else -index)
-    return b.emit("Gather", x, b.scalar(index, INT64), shape=without(x.shape, axis), axis=axis)
+    return take(b, x, axis, b.scalar(index, INT64))
+
+
+def take(b: Builder, x: Value, axis: int, indices: Value) -> Value:
+    """The axes of `indices` take the place of `axis`, which counts from 0."""
+    return b.emit("Gather", x, indices, shape=(*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), axis=axis)
 
 
 def unstack(b: Builder, x: Value, axis: int) -> tuple[Value, ...]:

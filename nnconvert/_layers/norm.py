@@ -1,14 +1,25 @@
 """Normalisations, as they run in evaluation mode. Channels are on axis 1; a missing weight or bias is left out."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from nnconvert._layers import expect, layout, pad
-from nnconvert._layers.arithmetic import add, divide, filled, multiply, power, reduce, subtract
+from nnconvert._layers import expect, layout
+from nnconvert._layers.arithmetic import (
+    add,
+    compare,
+    divide,
+    filled,
+    multiply,
+    positions,
+    power,
+    reduce,
+    subtract,
+    where,
+)
 from nnconvert._layers.builder import Builder
 from nnconvert._layers.size import known
 from nnconvert._layers.value import Value
-from nnconvert._model.dtype import FLOAT32
+from nnconvert._model.dtype import FLOAT32, INT64
 from nnconvert._model.tensor import Tensor
 
 
@@ -68,11 +79,20 @@ def local_response_norm(b: Builder, x: Value, size: int, alpha: float, beta: flo
     expect.rank_from(b, x, 3)
     if size % 2 and x.rank == 4 and alpha > 0 and beta > 0:  # all that onnxruntime's LRN takes
         return b.emit("LRN", x, size=size, alpha=float(alpha), beta=float(beta), bias=float(k))
-    squares = layout.unsqueeze(b, layout.flatten(b, multiply(b, x, x), 2), 1)
-    shape = squares.shape
-    squares = pad.grow(b, squares, [(size // 2, (size - 1) // 2), (0, 0)], fill=-0.0)
-    means = layout.reshape(b, b.emit("AveragePool", squares, shape=shape, kernel_shape=[size, 1]), x.shape)
+    squares = layout.flatten(b, multiply(b, x, x), 2)
+    means = layout.reshape(b, _channel_means(b, squares, size // 2, (size - 1) // 2), x.shape)
     return divide(b, x, power(b, add(b, multiply(b, means, alpha), k), beta))
+
+
+def cross_map_norm(b: Builder, x: Value, size: int, alpha: float, beta: float, k: float) -> Value:
+    """As PyTorch's CrossMapLRN2d, whose running sum never lets go of channel 0 and rounds an even size down."""
+    expect.rank(b, x, 4)
+    reach = (size - 1) // 2
+    squares = layout.flatten(b, multiply(b, x, x), 2)
+    first = layout.narrow(b, squares, 1, 0, 1)
+    others = where(b, compare(b, "Greater", layout.unsqueeze(b, positions(b, x.shape[1]), 1), 0, INT64), squares, 0)
+    sums = add(b, multiply(b, _channel_means(b, others, reach, reach), 2 * reach + 1), first)
+    return divide(b, x, power(b, add(b, multiply(b, layout.reshape(b, sums, x.shape), alpha / size), k), beta))
 
 
 def scale_channels(b: Builder, x: Value, affine: Affine) -> Value:
@@ -82,6 +102,17 @@ def scale_channels(b: Builder, x: Value, affine: Affine) -> Value:
             expect.size(b, x, 1, tensor.numel)
             x = apply(b, x, b.weight(tensor.reshape((tensor.numel, *[1] * (x.rank - 2))), role))
     return x
+
+
+def _channel_means(b: Builder, x: Value, before: int, after: int) -> Value:
+    """Over a window along axis 1 of three, with zeros beyond its ends."""
+    x = layout.unsqueeze(b, x, 1)
+    options: dict[str, Any] = {
+        "kernel_shape": [before + 1 + after, 1],
+        "pads": [before, 0, after, 0],
+        "count_include_pad": 1,
+    }
+    return layout.squeeze(b, b.emit("AveragePool", x, **options), 1)
 
 
 def _gain_and_offset(b: Builder, affine: Affine, shape: Sequence[int]) -> tuple[Value, Value]:
@@ -105,9 +136,8 @@ def _standardize(b: Builder, x: Value, axes: Sequence[int], eps: float) -> Value
 
 def _divide_by_root_mean_square(b: Builder, x: Value, axes: Sequence[int], eps: float) -> Value:
     """In float32, since squares overflow float16 from 256 on."""
-    x, dtype = b.floats(x), b.dtype
-    b.dtype = FLOAT32
     x = b.floats(x)
-    y = divide(b, x, power(b, add(b, reduce(b, "Mean", multiply(b, x, x), axes, keep=True), eps), 0.5))
-    b.dtype = dtype
+    with b.computing_in(FLOAT32):
+        x = b.floats(x)
+        y = divide(b, x, power(b, add(b, reduce(b, "Mean", multiply(b, x, x), axes, keep=True), eps), 0.5))
     return b.floats(y)

@@ -1,17 +1,19 @@
 """Restates a framework's window as explicit pads that give its output at every input size."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from nnconvert._layers import expect, window
 from nnconvert._layers.builder import Builder
 from nnconvert._layers.errors import Wanted
 from nnconvert._layers.pad import grow
-from nnconvert._layers.size import Dim, Dims, follows, known, larger, sample, samples
+from nnconvert._layers.size import Dim, Dims, known, larger, sample, samples
 from nnconvert._layers.value import Value
 from nnconvert._layers.window import Axis, Convention, Slide, WindowError
 from nnconvert._model.graph import Window
 
+Margins = tuple[tuple[Dim, Dim], ...]
 _ROLES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
 
 
@@ -19,8 +21,8 @@ class Fit(NamedTuple):
     """For each spatial axis. Under the plain floor rule, `pads` give `output`."""
 
     output: Dims
-    stated: tuple[tuple[Dim, Dim], ...]  # the framework's own padding, which an average may count
-    pads: tuple[tuple[Dim, Dim], ...]  # `stated`, with the overhang of ceil mode added or a dropped window taken off
+    stated: Margins  # the framework's own padding, which an average may count
+    pads: Margins  # `stated`, with the overhang of ceil mode added or a dropped window taken off
 
 
 def fit(b: Builder, x: Value, slide: Slide, convention: Convention) -> Fit:
@@ -36,11 +38,12 @@ def fit(b: Builder, x: Value, slide: Slide, convention: Convention) -> Fit:
         raise b.misfit(x, f"needs a larger axis {axis} ({error})", wanted) from None
     kernel, stride, dilation = zip(*(axis[:3] for axis in slide.axes), strict=True)
     b.window = Window(kernel, stride, dilation, placement.pads, slide.op == "deconv")
-    output = tuple(map(_output_size, slide.axes, sizes, placement.output))
-    if slide.op == "deconv":
-        return Fit(output, placement.pads, placement.exact_pads)
-    stated = tuple(map(_stated_pads, slide.axes, sizes))
-    pads = tuple(_floor_pads(slide, axis, given, convention) for axis, given in zip(slide.axes, stated, strict=True))
+    stated: Margins = placement.pads
+    pads: Margins = placement.exact_pads
+    if slide.op != "deconv":
+        stated = tuple(map(_stated_pads, slide.axes, sizes))
+        pads = tuple(map(partial(_floor_pads, slide, convention), slide.axes, stated))
+    output = tuple(map(partial(_output_size, slide), slide.axes, sizes, pads))
     return Fit(output, stated, pads)
 
 
@@ -78,7 +81,7 @@ def _stated_pads(axis: Axis, size: Dim) -> tuple[Dim, Dim]:
     return (half, total - half) if axis.padding == "same" else (total - half, half)
 
 
-def _floor_pads(slide: Slide, axis: Axis, stated: tuple[Dim, Dim], convention: Convention) -> tuple[Dim, Dim]:
+def _floor_pads(slide: Slide, convention: Convention, axis: Axis, stated: tuple[Dim, Dim]) -> tuple[Dim, Dim]:
     """Rounding up is rounding down with stride - 1 more cells; a window starts inside if fewer than its span follow."""
     if isinstance(axis.padding, str):
         return stated
@@ -90,6 +93,8 @@ def _floor_pads(slide: Slide, axis: Axis, stated: tuple[Dim, Dim], convention: C
     return before, after
 
 
-def _output_size(axis: Axis, size: Dim, output: int) -> Dim:
-    keeps_size = axis.stride == 1 and sample(size) == output
-    return size if keeps_size else follows(output, size)
+def _output_size(slide: Slide, axis: Axis, size: Dim, pads: tuple[Dim, Dim]) -> Dim:
+    """Keeps the very `size` where it can, so that the graph shows that the two are equal."""
+    if slide.op == "deconv":
+        return size * axis.stride + (axis.span + axis.output_padding - axis.stride - sum(pads))
+    return (size + (sum(pads) - axis.span + axis.stride)) // axis.stride

@@ -1,0 +1,88 @@
+"""Tells whether a pickled module's forward pass is its stock class's, and nothing else."""
+
+from typing import Any
+
+from nnconvert._frontends.pytorch import classes
+from nnconvert._frontends.pytorch.hooks import stored_hooks, target_of
+from nnconvert._frontends.pytorch.transformer import FUNCTIONS
+from nnconvert._layers.errors import NeedsCodeError
+from nnconvert._model.module import Module, join
+from nnconvert._model.record import Record, Reference
+
+# Why the other classes of torch.nn are refused, by the start of their name.
+_STOCK_REASONS = {
+    ("Lazy",): "was saved before its first run, so it has no weights yet",
+    ("FractionalMaxPool",): "pools at random places, even in evaluation mode",
+    ("Module", "Parameter", "Container"): "has no forward pass of its own",
+    ("Bilinear", "CosineSimilarity", "PairwiseDistance", "MaxUnpool", "MultiheadAttention", "Transformer"): (
+        "takes several inputs, which only code can pass"
+    ),
+}
+_HARMLESS_ATTRIBUTES = frozenset({"_backend", "_forward_hooks", "_forward_pre_hooks", "process_group"})
+_NEVER_CALLED = frozenset({"torch.device", "collections.OrderedDict", "argparse.Namespace"})
+_MOST_HOOKS = 256
+# Parallel wrappers keep many objects for training, so only these count.
+_WRAPPER_METHODS = ("forward", "call", "scatter", "gather", "replicate", "parallel_apply")
+
+
+def check_supported(module: Module, name: str) -> None:
+    if module.class_name == classes.ATTENTION or module.class_name not in classes.LAYERS.keys() | classes.CONTAINERS:
+        raise NeedsCodeError(name, module, _class_reason(module))
+    _check_instance(module, name)
+    if module.class_name not in classes.CONTAINERS:
+        return
+    for step, child in module.children.items():
+        path = join(name, step)
+        if (module.class_name, step) == (classes.ENCODER, "layers"):
+            _check_part(child, path, "container.ModuleList")
+            for index, layer in child.children.items():
+                check_supported(layer, join(path, index))
+        elif (module.class_name, step) == (classes.ENCODER_LAYER, "self_attn"):
+            _check_attention(child, path)
+        else:
+            check_supported(child, path)
+
+
+def _check_attention(module: Module, name: str) -> None:
+    _check_part(module, name, "activation.MultiheadAttention")
+    for step, child in module.children.items():
+        check_supported(child, join(name, step))
+        if stored_hooks(child, "_forward_pre_hooks"):
+            raise NeedsCodeError(
+                join(name, step), child, "has a hook that attention never runs, so its weight is stale"
+            )
+
+
+def _check_part(module: Module, name: str, class_name: str) -> None:
+    if module.class_name != classes.NN + class_name:
+        raise NeedsCodeError(name, module, _class_reason(module))
+    _check_instance(module, name)
+
+
+def _class_reason(module: Module) -> str:
+    if module.class_name.startswith(classes.NN):
+        for starts, reason in _STOCK_REASONS.items():
+            if module.type.startswith(starts):
+                return reason
+    return f"is a {module.class_name}, whose forward pass is code that nnconvert does not have"
+
+
+def _check_instance(module: Module, name: str) -> None:
+    if stored_hooks(module, "_forward_hooks"):
+        raise NeedsCodeError(name, module, "has a forward hook, which is code that the file lacks")
+    pre_hooks = stored_hooks(module, "_forward_pre_hooks")
+    if len(pre_hooks) > _MOST_HOOKS or not all(map(target_of, pre_hooks)):
+        raise NeedsCodeError(name, module, "has a forward pre-hook, which is code that the file lacks")
+    for attribute, value in module.attributes.items():
+        if attribute == "forward" or _may_be_code(module, attribute, value):
+            raise NeedsCodeError(name, module, f"has its own `{attribute}`, which is code that the file lacks")
+
+
+def _may_be_code(module: Module, attribute: str, value: Any) -> bool:
+    if (module.class_name, attribute) == (classes.ENCODER_LAYER, "activation"):
+        return not isinstance(value, Reference) or str(value) not in FUNCTIONS
+    if not isinstance(value, Record | Reference | Module) or attribute in _HARMLESS_ATTRIBUTES:
+        return False
+    if module.class_name in classes.WRAPPERS:
+        return any(word in attribute for word in _WRAPPER_METHODS)
+    return not isinstance(value, Record) or value.class_name not in _NEVER_CALLED
