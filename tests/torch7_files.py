@@ -1,8 +1,13 @@
-"""Writes Torch7 files, for the cases that no fixture has."""
+"""Writes Torch7 files, for the cases that no fixture has, and runs their exports."""
 
 import struct
 
 import numpy as np
+import onnxruntime
+
+from nnconvert._formats.write_onnx import write_onnx
+from nnconvert._frontends.lower import lower
+from nnconvert._ops.open import open_checkpoint
 
 _TYPES = {
     "uint8": "Byte", "int8": "Char", "int16": "Short", "int32": "Int", "int64": "Long",
@@ -72,6 +77,24 @@ def save(path, root, text=False, long_bytes=8):
         pending += reversed(writer.start(pending.pop()))
     path.write_bytes(writer.data)
     return path
+
+
+def exported(path, folder, shapes):
+    """The graph, and a function that runs it."""
+    graph = lower(open_checkpoint(path), shapes)
+    write_onnx(folder / "model.onnx", graph)
+    session = onnxruntime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
+
+    def run(*inputs):
+        return session.run(None, {p.name: x.astype(p.dtype.name) for p, x in zip(graph.inputs, inputs, strict=True)})
+
+    return graph, run
+
+
+def assert_close(found, wanted):
+    for have, want in zip(found, map(np.asarray, wanted), strict=True):
+        assert have.shape == want.shape
+        np.testing.assert_allclose(have, want, rtol=1e-4, atol=1e-5 * np.abs(want).max())
 
 
 class _Writer:

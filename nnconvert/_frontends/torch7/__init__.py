@@ -1,0 +1,47 @@
+"""Torch7's classes, as they run in evaluation mode. A class that no table here names is refused."""
+
+from nnconvert._frontends.torch7 import containers, norms, pointwise, resampling, shaping, windows
+from nnconvert._frontends.torch7.call import Call
+from nnconvert._frontends.walk import Walk
+from nnconvert._layers import expect
+from nnconvert._layers.errors import NeedsCodeError
+from nnconvert._layers.value import Data
+from nnconvert._model.module import Module, join
+
+# One tensor to one tensor, which the layer computes into a buffer of its own or else in place.
+_LAYERS = pointwise.LAYERS | norms.LAYERS | resampling.LAYERS | shaping.LAYERS | windows.LAYERS
+CLASS_NAMES = frozenset(_LAYERS | shaping.VIEWS | containers.CONTAINERS)
+# A field of one of these names hides the class's method.
+_FORWARD_METHODS = ("updateOutput", "forward", "runForwardFunction")
+
+
+def check_supported(module: Module, name: str) -> None:
+    for path, part in module.named_modules():
+        if reason := _why_unsupported(part):
+            raise NeedsCodeError(join(name, path), part, reason)
+
+
+def lower_module(walk: Walk, module: Module, data: Data) -> Data:
+    call, name = Call(walk, module), module.class_name
+    if name in containers.CONTAINERS:
+        return containers.CONTAINERS[name](call, data)
+    x = expect.tensor(walk.b, data)
+    if name in shaping.VIEWS:
+        return shaping.VIEWS[name](call, x)
+    y = _LAYERS[name](call, x)
+    return call.in_place(x, y) if pointwise.works_in_place(call) else call.in_own_buffer(y)
+
+
+def _why_unsupported(module: Module) -> str | None:
+    fields = module.attributes
+    if module.class_name not in CLASS_NAMES:
+        return f"is a {module.class_name}, whose forward pass is Lua code that the file lacks"
+    if method := next((name for name in _FORWARD_METHODS if name in fields), None):
+        return f"has its own {method} function in place of its class's"
+    if "modules" in fields:
+        return "holds something other than a list of modules"
+    if module.class_name == "nn.gModule" and module.steps is None:
+        return "is a graph of a kind that nnconvert cannot follow, such as nngraph wrote in 2013"
+    if fields.get("stochastic_inference"):
+        return "stays random at evaluation (stochastic_inference)"
+    return None
