@@ -11,12 +11,19 @@ def command(
     file: options.File,
     layers: Annotated[bool, typer.Option("--layers", help="List every layer with its statistics.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Exit 1 on warnings too.")] = False,
+    activations: Annotated[
+        bool, typer.Option("--activations", help="Also run the model, and check each layer's output.")
+    ] = False,
+    input_shapes: options.InputShapes = None,
     as_json: options.Json = False,
     key: options.Key = None,
     all_tensors: options.All = False,
     module: options.SubModule = None,
     match: options.Match = None,
     weights: options.Weights = None,
+    model: options.ModelSpec = None,
+    args: options.ModelArgs = None,
+    trust_code: options.TrustCode = False,
 ) -> None:
     """Say whether training was layerwise scaled, and find layers of an unhealthy scale.
 
@@ -27,7 +34,15 @@ def command(
 
     checkpoint = options.open_and_report(file, key, all_tensors, module, match, weights)
     with progress_bar("Measuring") as progress:
-        result = scaling(checkpoint, progress=progress)
+        result = scaling(
+            checkpoint,
+            activations=activations,
+            input_shapes=options.parse_input_shapes(input_shapes),
+            model=model,
+            args=args,
+            trust_code=trust_code,
+            progress=progress,
+        )
     print_notes(result.notes)
     if as_json:
         print_json(result)

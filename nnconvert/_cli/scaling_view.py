@@ -1,18 +1,21 @@
 """The text of `scaling`: the recorded scales first, and the findings last, where the eye lands."""
 
+import math
 import textwrap
 from collections import Counter
 from collections.abc import Iterator
 
-from nnconvert._cli.terminal import Cell, Line, Styled, cell_width, heading, screen_width, table
+from nnconvert._cli.terminal import Cell, Line, Styled, bar, cell_width, heading, screen_width, table
 from nnconvert._model.module import is_running_statistic, join
 from nnconvert._ops.scaling import LayerScale, Scaling
+from nnconvert._ops.scaling.activations import Activation
 from nnconvert._ops.scaling.health import Finding
 from nnconvert._ops.scaling.rates import Group, number_text
 from nnconvert._wording import listing, plural
 
 _MOST_ROWS = 12
 _MOST_FINDINGS = 30
+_BAR_WIDTH = 14
 _SEVERITY_STYLES = {"error": "bold red", "warning": "yellow"}
 
 
@@ -27,6 +30,8 @@ def report(result: Scaling, every_layer: bool) -> Iterator[Line]:
         yield from _section(_statistics(result.layers), None, "row")
     elif scaled := result.layers_of_note:
         yield from _section(_scales(scaled), most, "layer")
+    if result.activations:
+        yield from _section(_activations(result.activations), None, "layer")
     yield ""
     shown = result.findings[: None if every_layer else _MOST_FINDINGS]
     for finding in shown:
@@ -68,6 +73,20 @@ def _statistics(layers: list[LayerScale]) -> list[Line]:
             is_trained = has_scales and not is_running_statistic(leaf)
             rows.append([join(layer.name, leaf), scale if is_trained else "", *numbers, zeros])
     return table(rows, "<>>>>>")
+
+
+def _activations(layers: list[Activation]) -> list[Line]:
+    """The bars are logarithmic, from a tenth of the least rms to the greatest."""
+    levels = {layer.name: math.log10(rms) for layer in layers if (rms := layer.statistics.rms) > 0}
+    low, high = min(levels.values(), default=0) - 1, max(levels.values(), default=0)
+    rows = [heading("layer", "output rms", "", "peak", "gain")]
+    for layer in layers:
+        found = layer.statistics
+        level = Styled(bar((levels.get(layer.name, low) - low) / (high - low), _BAR_WIDTH), "cyan")
+        peak: Cell = Styled("NaN" if found.nan else "inf", "red") if found.nan or found.inf else number_text(found.peak)
+        gain = "" if layer.gain is None else number_text(layer.gain)
+        rows.append([layer.name or "(top)", number_text(found.rms), level, peak, gain])
+    return table(rows, "<><>>")
 
 
 def _finding(finding: Finding) -> Iterator[Line]:

@@ -51,3 +51,10 @@ def test_json_stays_strict_with_nan(cli, save):
     report = json.loads(cli("scaling", save(math.nan), "--json").out, parse_constant=pytest.fail)
     assert report["layers"][2]["statistics"]["weight"]["mean"] == "NaN"
     assert [(f["tensor"], f["severity"], f["kind"]) for f in report["findings"]] == [("block2.weight", "error", "nan")]
+
+
+def test_activations_list_each_layer_of_a_torch7_model(cli):
+    case = Case("torch7/lenet-tanh-logsoftmax")
+    shape = ",".join(map(str, case.arrays("input")[0].shape))
+    lines = cli("scaling", case.file, "--activations", "--input-shape", shape).out.splitlines()
+    assert sum("█" in line for line in lines) == len(case.facts["layers"])

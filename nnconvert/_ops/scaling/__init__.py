@@ -1,13 +1,16 @@
 """Is the training layerwise scaled, and is any layer's scale unhealthy?"""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
-from nnconvert._errors import blaming
+from nnconvert._errors import UsageError, blaming
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.module import join
+from nnconvert._ops.model_code import ModelCode
 from nnconvert._ops.open import Model, as_checkpoint
 from nnconvert._ops.progress import Progress
+from nnconvert._ops.scaling.activations import Activation, run_activations
 from nnconvert._ops.scaling.health import Finding, examine
 from nnconvert._ops.scaling.rates import Group, Rates
 from nnconvert._ops.scaling.recorded import recorded_rates, why_unrecorded
@@ -36,6 +39,7 @@ class Scaling:
     groups: list[Group]
     findings: list[Finding]
     notes: list[str]
+    activations: list[Activation] | None = None  # in running order; only if asked for
 
     @property
     def verdict(self) -> str:
@@ -49,11 +53,32 @@ class Scaling:
         return [layer for layer in self.layers if {layer.scale_w, layer.scale_b} - {None, 1}]
 
 
-def scaling(model: Model, *, progress: Progress | None = None) -> Scaling:
-    """Reads the learning-rate scales that a model file records, and checks each tensor's values."""
-    checkpoint = as_checkpoint(model)
+def scaling(
+    source: Model,
+    *,
+    activations: bool = False,
+    input_shapes: Sequence[Sequence[int]] | None = None,
+    model: str | None = None,
+    args: str | dict[str, Any] | list[Any] | None = None,
+    trust_code: bool = False,
+    progress: Progress | None = None,
+) -> Scaling:
+    """Reads the learning-rate scales that a model file records, and checks each tensor's values.
+
+    `activations` also runs the model on a seeded input. `input_shapes`, `model`, `args` and `trust_code` serve that
+    run, and are as for `export`.
+    """
+    code = ModelCode(model, args, trust_code)
+    if not activations and (input_shapes or code.is_given):
+        raise UsageError("--input-shape, --model, --args and --trust-code serve --activations. Add that flag.")
+    checkpoint = as_checkpoint(source)
     with blaming(checkpoint.path):
-        return assess(checkpoint, measure(outputs_first(checkpoint), progress))
+        result = assess(checkpoint, measure(outputs_first(checkpoint), progress))
+        if not activations:
+            return result
+        run = run_activations(checkpoint, [tuple(shape) for shape in input_shapes] if input_shapes else None, code)
+    findings = sorted(result.findings + run.findings, key=lambda finding: finding.severity)
+    return replace(result, activations=run.layers, findings=findings, notes=result.notes + run.notes)
 
 
 def assess(checkpoint: Checkpoint, statistics: dict[str, Statistics]) -> Scaling:

@@ -1,0 +1,104 @@
+"""The scale of each layer's output on a seeded input."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from nnconvert._model.arrays import Array, from_array
+from nnconvert._model.checkpoint import Checkpoint
+from nnconvert._model.tensor import Shape
+from nnconvert._ops.model_code import ModelCode
+from nnconvert._ops.scaling.health import FLOAT16_LARGEST, Finding, Range, times_text
+from nnconvert._ops.statistics import Statistics, measure
+
+_HEALTHY_GAIN = Range(0.01, 200)
+# Below this a layer's output may be all bias, however small its input was.
+_LARGEST_BIAS = 1.0
+_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+
+
+@dataclass(frozen=True)
+class Activation:
+    name: str
+    shape: Shape
+    statistics: Statistics
+    gain: float | None  # of a convolution or a Linear: its output's rms over its input's
+
+
+class Activations(NamedTuple):
+    layers: list[Activation]
+    findings: list[Finding]
+    notes: list[str]
+
+
+def run_activations(checkpoint: Checkpoint, input_shapes: Sequence[Shape] | None, code: ModelCode) -> Activations:
+    from nnconvert._formats.write_onnx import expose
+    from nnconvert._ops.export_onnx import runnable_onnx
+    from nnconvert._ops.onnx.verify import _random_inputs
+    from nnconvert._runtime.session import Session
+
+    with runnable_onnx(checkpoint, input_shapes, code, expose_layers=True) as runnable:
+        outputs = {name: values[0] for name, values in runnable.layers.items() if values}
+        sources = _sources_of_products(runnable.path)
+        known = {value for values in runnable.layers.values() for value in values} | {p.name for p in runnable.outputs}
+        with runnable.path.open("ab") as file:
+            file.write(expose(set(sources.values()) - known))
+        session = Session(runnable.path, optimise=False)
+        inputs = _random_inputs(runnable.inputs, [port.shape for port in runnable.inputs])
+        values = dict(zip((output.name for output in session.outputs), session.run(inputs), strict=True))
+    arrays = {
+        name: array for name, array in values.items() if isinstance(array, np.ndarray) and array.dtype.kind == "f"
+    }
+    found = {name: measure({name: from_array(array)})[name] for name, array in arrays.items() if array.size}
+    layers = [
+        Activation(name, arrays[value].shape, found[value], _gain(found[value], found.get(sources.get(value, ""))))
+        for name, value in outputs.items()
+        if value in found
+    ]
+    findings, notes = _judge(layers, {layer.name: arrays[outputs[layer.name]] for layer in layers})
+    return Activations(layers, findings, [*runnable.notes, *notes])
+
+
+def _sources_of_products(path: Path) -> dict[str, str]:
+    """For each value that is another one times weights, perhaps with a bias added, that other one."""
+    from nnconvert._formats.detect import read_contents
+    from nnconvert._formats.onnx_proto import read_proto
+
+    model, weights = read_proto(path, read_contents(path).root)
+    constants, sources = {"", *weights}, {}
+    for node in model.graph.node:
+        varying = [value for value in node.input if value not in constants]
+        if not varying:
+            constants.update(node.output)
+        elif node.op_type in _PRODUCTS and varying == node.input[:1]:
+            sources[node.output[0]] = varying[0]
+        elif node.op_type == "Add" and len(varying) == 1 and varying[0] in sources:
+            sources[node.output[0]] = sources[varying[0]]
+    return sources
+
+
+def _gain(output: Statistics, source: Statistics | None) -> float | None:
+    return output.rms / source.rms if source and source.rms > 0 else None
+
+
+def _judge(layers: list[Activation], arrays: dict[str, Array]) -> tuple[list[Finding], list[str]]:
+    """What follows the first broken layer says nothing. Growth through depth is healthy, and gets a note at most."""
+    findings, notes = [], []
+    for layer in layers:
+        found = layer.statistics
+        may_be_mask = layer.gain is None and layer is not layers[-1]  # which is minus infinity on purpose
+        if found.nan or (found.inf and (not may_be_mask or np.isposinf(arrays[layer.name]).any())):
+            kind, what = ("activation_nan", "turns NaN") if found.nan else ("activation_inf", "overflows to infinity")
+            message = f"the first layer whose output {what}, in {found.nan or found.inf:,} of {found.count:,} values"
+            findings.insert(0, Finding(layer.name, "error", kind, message))
+            break
+        if found.max > FLOAT16_LARGEST and not notes:
+            notes.append(f"in float16, {layer.name} would be the first to overflow: its output reaches {found.max:.3g}")
+        if layer.gain and not _HEALTHY_GAIN.holds(layer.gain) and (layer.gain < 1 or found.rms > _LARGEST_BIAS):
+            sizes = f"rms {found.rms:.3g} against {found.rms / layer.gain:.3g}"
+            message = f"its output is {times_text(layer.gain)} than its input ({sizes})"
+            findings.append(Finding(layer.name, "warning", "activation_scale", message))
+    return findings, notes
