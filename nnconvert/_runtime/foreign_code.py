@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import io
 import sys
 import traceback
 import warnings
@@ -25,9 +26,9 @@ class CodeError(UsageError):
 
 @contextmanager
 def guarded(doing: str, advice: str = "") -> Iterator[None]:
-    """Turns any failure into one error that starts with `doing`. Prints go to stderr, and warnings nowhere."""
+    """Turns any failure into one error that starts with `doing`. Prints and warnings are dropped."""
     try:
-        with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
             yield
     except (NnconvertError, MemoryError):
         raise

@@ -91,6 +91,9 @@ def _difference(given: nn.Module, stored: Module) -> str | None:
     kind = next((kind for kind in type(given).__mro__ if kind.__name__ == stored.type), None)
     if kind is None:
         return f"the file has a {stored.type} here, and your model a {type(given).__name__}"
+    for table in ("_forward_hooks", "_forward_pre_hooks"):
+        if stored.attributes.get(table) and not getattr(given, table):
+            return "the file has a hook here, and your model none"
     if not stored.class_name.startswith("torch.nn.modules."):
         if stored.source is None or _same_code(kind, stored.source):
             return None

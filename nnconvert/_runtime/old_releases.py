@@ -7,6 +7,8 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 
+from nnconvert._model.module import Module
+
 # Settings that came later, with the value that means "as before".
 _LATER_SETTINGS: dict[type[nn.Module], dict[str, object]] = {
     _ConvNd: {"padding_mode": "zeros", "bias": None},
@@ -30,6 +32,14 @@ _LATER_SETTINGS: dict[type[nn.Module], dict[str, object]] = {
     nn.TransformerEncoderLayer: {"norm_first": False, "activation": functional.relu, "activation_relu_or_gelu": 0},
 }
 _SINCE_1_6 = "_non_persistent_buffers_set"
+
+
+def bring_tree_up_to_date(model: nn.Module, stored: Module) -> None:
+    """For a model that torch unpickled, which fills in some missing settings wrongly and others not at all."""
+    loaded = dict(model.named_modules())
+    for name, module in stored.named_modules():
+        if name in loaded and module.class_name.startswith("torch.nn.modules.") and module.framework == "pytorch":
+            bring_up_to_date(loaded[name], module.attributes.keys())
 
 
 def bring_up_to_date(module: nn.Module, stored: Collection[str]) -> None:

@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,22 +32,13 @@ class Exported(NamedTuple):
 def export_module(model: nn.Module, examples: Examples, opset: int, half: bool) -> Exported:
     """The batch is dynamic if the code allows it; all other sizes are fixed."""
     inputs = examples.tensors
-    free = batched(inputs) if examples.has_free_batch else [False] * len(inputs)
-    if any(free) and len(inputs[0]) == 1:  # the tracers would take a size of 1 for a constant
-        inputs = with_larger_batch(inputs)
-    counts: dict[str, int] = {}
     with _quiet():
-        if isinstance(model, torch.jit.ScriptModule):
-            built = _from_script(model, tuple(inputs), free, opset)
-        else:
-            axes = tuple({0: torch.export.Dim.AUTO} if is_free else None for is_free in free)
-            built = _convert(
-                _Tapped(model, counts.update), tuple(inputs), opset, dynamic_shapes=(axes,) if any(free) else None
-            )
-        for value, example, is_free in zip(built.graph.inputs, examples.tensors, free, strict=True):
-            batch = list(value.shape or ())[: int(is_free)]
-            value.shape = onnx_ir.Shape([*batch, *example.shape[len(batch) :]])
-        return _finish(built, counts, opset, half)
+        if examples.has_free_batch:
+            with suppress(CodeError):  # the tracers would take a size of 1 for a constant
+                built, counts = _traced(model, with_larger_batch(inputs), batched(inputs), opset)
+                if not isinstance(_first_axis(built.graph), int):
+                    return _finish(built, counts, opset, half)
+        return _finish(*_traced(model, inputs, [False] * len(inputs), opset), opset, half)
 
 
 def export_program(program: torch.export.ExportedProgram, opset: int, half: bool) -> Exported:
@@ -82,10 +73,31 @@ class _Tapped(nn.Module):
         return outputs + [tensor for tensors in taps.values() for tensor in tensors]
 
 
+def _traced(
+    model: nn.Module, inputs: Sequence[torch.Tensor], free: Sequence[bool], opset: int
+) -> tuple[onnx_ir.Model, dict[str, int]]:
+    """`free` says whose first axis may vary. Also returns how many of the last outputs belong to each layer."""
+    counts: dict[str, int] = {}
+    if isinstance(model, torch.jit.ScriptModule):
+        built = _from_script(model, tuple(inputs), free, opset)
+    else:
+        axes = tuple({0: torch.export.Dim.AUTO} if is_free else None for is_free in free)
+        built = _convert(_Tapped(model, counts.update), tuple(inputs), opset, dynamic_shapes=(axes,))
+    for value, example, is_free in zip(built.graph.inputs, inputs, free, strict=True):
+        batch = list(value.shape or ())[: int(is_free)]
+        value.shape = onnx_ir.Shape([*batch, *example.shape[len(batch) :]])
+    return built, counts
+
+
 def _convert(model: Any, inputs: tuple[torch.Tensor, ...], opset: int, **options: Any) -> onnx_ir.Model:
     with guarded("exporting with torch", _ADVICE):
         program = torch.onnx.export(model, inputs, opset_version=opset, verbose=False, **options)
-    assert program is not None  # only the older exporter returns nothing
+    assert program and program.exported_program  # only the older exporter returns nothing
+    # Code such as `len(x)` bakes a size in, and torch still declares it dynamic.
+    ranges = program.exported_program.range_constraints
+    baked = {str(symbol): int(sizes.lower) for symbol, sizes in ranges.items() if sizes.lower == sizes.upper}
+    for value in program.model.graph.inputs:
+        value.shape = onnx_ir.Shape([baked.get(str(axis), axis) for axis in value.shape or ()])
     return program.model
 
 
@@ -137,11 +149,14 @@ def _name_ports(graph: onnx_ir.Graph) -> None:
         value.name = f"input{position}"
     for position, value in enumerate(graph.outputs):
         value.name = f"output{position}"
-    first = graph.inputs[0].shape if graph.inputs else None
-    if first and not isinstance(batch := first[0], int):
+    if not isinstance(batch := _first_axis(graph), int):
         for value in (*graph.inputs, *(output for node in graph for output in node.outputs)):
             if value.shape is not None:
                 value.shape = onnx_ir.Shape(["batch" if axis == batch else axis for axis in value.shape])
+
+
+def _first_axis(graph: onnx_ir.Graph) -> int | onnx_ir.SymbolicDim:
+    return next((value.shape[0] for value in graph.inputs[:1] if value.shape), 1)
 
 
 def _in_float16(proto: onnx.ModelProto) -> onnx.ModelProto:

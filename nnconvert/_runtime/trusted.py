@@ -9,14 +9,16 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_unflatten
 
 from nnconvert._errors import UnsupportedError
+from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.tensor import Shape
 from nnconvert._runtime.foreign_code import allow_local_imports, guarded
 
-_ADVICE = "If a class is not installed, name it with --model FILE.py:Class in place of --trust-code."
+_ADVICE = "Name the model's class with --model FILE.py:Class in place of --trust-code."
 
 
-def load_trusted(path: Path, key: str | None) -> nn.Module | torch.export.ExportedProgram:
-    """The model in a TorchScript file, a .pt2 file, or a pickle, where it sits under `key`."""
+def load_trusted(checkpoint: Checkpoint) -> nn.Module | torch.export.ExportedProgram:
+    """The model in a TorchScript file, a .pt2 file, or a pickle; all of it, whichever part was opened."""
+    path, key = checkpoint.contents.files[0], checkpoint.key
     allow_local_imports(Path.cwd())
     allow_local_imports(path.absolute().parent)
     with guarded("loading it with torch", _ADVICE):

@@ -8,7 +8,7 @@ from torch import nn
 
 from nnconvert._errors import MismatchError
 from nnconvert._model.arrays import Array
-from nnconvert._ops.onnx.closeness import HALF, Gap, Tolerance, gaps, has_nan, worst
+from nnconvert._ops.onnx.closeness import HALF, Tolerance, gaps, has_nan, worst
 from nnconvert._runtime.trace import Trace, trace
 from nnconvert._wording import shape_text
 
@@ -34,18 +34,23 @@ def first_nan(wanted: Trace) -> str | None:
 
 def compare(model: nn.Module, inputs: Sequence[Array], found: Trace, wanted: Trace, tolerance: Tolerance) -> Agreement:
     drift = max((worst(found.layers[name], arrays).relative for name, arrays in wanted.layers.items()), default=0.0)
-    if drift > tolerance.layer:
-        _compare_each_alone(model, inputs, found, tolerance)
-    if place := first_nan(wanted):
-        raise NoProofError(f"PyTorch itself gives NaN from {place} on")
-    outputs = worst(found.outputs, wanted.outputs)
+    fault = _first_wrong_layer(model, inputs, found, tolerance) if drift > tolerance.layer else None
+    if not fault and (place := first_nan(wanted)):
+        raise NoProofError(f"PyTorch itself gives NaN from {place} on.")
     allowed = max(tolerance.output, min(_GROWTH * drift, _LARGEST_HALF_ERROR if tolerance is HALF else 1.0))
-    if outputs.absolute > allowed * outputs.scale + (tolerance.floor if drift > tolerance.layer else 0):
-        raise _mismatch("the output", outputs, inputs, tolerance)
-    return Agreement(len(wanted.layers), outputs.relative)
+    for number, gap in enumerate(gaps(found.outputs, wanted.outputs)):
+        if gap.absolute > allowed * gap.scale + tolerance.floor:
+            fault = fault or f"output{number} {gap}"
+    if fault:
+        shapes = " and ".join(shape_text(array.shape) for array in inputs)
+        raise MismatchError(
+            f"the export differs from PyTorch: {fault}, for the input {shapes}.\n"
+            f"No file was written. {_advice(model, inputs, wanted, tolerance)}"
+        )
+    return Agreement(len(wanted.layers), worst(found.outputs, wanted.outputs).relative)
 
 
-def _compare_each_alone(model: nn.Module, inputs: Sequence[Array], found: Trace, tolerance: Tolerance) -> None:
+def _first_wrong_layer(model: nn.Module, inputs: Sequence[Array], found: Trace, tolerance: Tolerance) -> str | None:
     """Tells a wrong layer from rounding that grew with depth, by feeding each torch layer onnxruntime's own input.
 
     A layer may still magnify one rounding, as a norm of nearly equal values does. That is measured, by moving its
@@ -60,15 +65,15 @@ def _compare_each_alone(model: nn.Module, inputs: Sequence[Array], found: Trace,
     modules = dict(model.named_modules())
     for name, wanted in alone.layers.items():
         if has_nan(wanted):
-            return
+            break
         module = modules.get(name) or modules[name.partition("#")[0]]
         floor = tolerance.floor if tolerance is HALF or not list(module.parameters()) else 0
         noises = [gaps(other.layers.get(name, wanted), wanted) for other in moved]
         for gap, *noise in zip(gaps(found.layers[name], wanted), *noises, strict=False):
             magnified = max((n.absolute for n in noise if not n.problem), default=0)
             if gap.absolute > tolerance.layer * gap.scale + floor + 4 * magnified:
-                kind = type(module).__name__
-                raise _mismatch(f"layer {name} ({kind})" if name else f"the model ({kind})", gap, inputs, tolerance)
+                return f"{f'layer {name}' if name else 'the model'} ({type(module).__name__}) {gap}"
+    return None
 
 
 def _nudged(arrays: Sequence[Array], step: float) -> list[Array]:
@@ -79,9 +84,9 @@ def _nudged(arrays: Sequence[Array], step: float) -> list[Array]:
     ]
 
 
-def _mismatch(place: str, gap: Gap, inputs: Sequence[Array], tolerance: Tolerance) -> MismatchError:
-    shapes = " and ".join(shape_text(array.shape) for array in inputs)
-    advice = "float16 may be too narrow for it: leave out --dtype." if tolerance is HALF else "Please report this."
-    return MismatchError(
-        f"the export differs from PyTorch: {place} {gap}, for the input {shapes}.\nNo file was written. {advice}"
-    )
+def _advice(model: nn.Module, inputs: Sequence[Array], wanted: Trace, tolerance: Tolerance) -> str:
+    if not has_nan(wanted.outputs) and worst(trace(model, inputs, (), {}).outputs, wanted.outputs).absolute:
+        return "The model gives other results on each run, even in evaluation mode. If it should, add --no-verify."
+    if tolerance is HALF:
+        return "float16 may be too narrow for this model: leave out --dtype."
+    return "Try another --opset, and please report this."

@@ -68,4 +68,4 @@ def has_nan(arrays: Sequence[Array]) -> bool:
 
 
 def _largest(values: Array) -> float:
-    return float(np.maximum(values.max(initial=0), -values.min(initial=0)))
+    return abs(float(np.maximum(values.max(initial=0), -values.min(initial=0))))

@@ -18,6 +18,7 @@ from nnconvert._runtime import torch_export
 from nnconvert._runtime.examples import find_examples
 from nnconvert._runtime.foreign_code import guarded
 from nnconvert._runtime.load_weights import differences, load_weights
+from nnconvert._runtime.old_releases import bring_tree_up_to_date
 from nnconvert._runtime.spec import build_named, build_spec_file
 from nnconvert._runtime.trusted import FlatProgram, load_trusted
 from nnconvert._wording import shape_text
@@ -47,12 +48,14 @@ def torch_model(checkpoint: Checkpoint, code: ModelCode) -> tuple[nn.Module, lis
     """The model that `code` supplies, with the file's weights, in float32 and evaluation mode; and notes."""
     notes = []
     if code.model is None:
-        loaded = load_trusted(checkpoint.contents.files[0], checkpoint.key)
+        loaded = load_trusted(checkpoint)
         if isinstance(loaded, ExportedProgram):
             if checkpoint.part:
                 raise UsageError("a .pt2 program is one graph, so --module cannot take a part of it. Leave it out.")
             return FlatProgram(loaded), []
         model = _part(loaded, checkpoint.part) if checkpoint.part else loaded
+        with guarded("preparing the model"):
+            bring_tree_up_to_date(model, checkpoint.module)
     else:
         model = _built(code.model, code)
         if checkpoint.part and checkpoint.part in dict(
@@ -60,9 +63,7 @@ def torch_model(checkpoint: Checkpoint, code: ModelCode) -> tuple[nn.Module, lis
         ):  # the class may be the part, or the whole
             is_the_part = bool(checkpoint.tensors) and checkpoint.tensors.keys() <= model.state_dict().keys()
             model = model if is_the_part else _part(model, checkpoint.part)
-        notes = load_weights(model, checkpoint.tensors)
-    if checkpoint.stored_module:
-        notes += differences(model, checkpoint.stored_module)
+        notes = load_weights(model, checkpoint.tensors) + differences(model, checkpoint.module)
     with guarded("preparing the model"):
         model.cpu().float().eval()
         return _without_wrappers(model), notes

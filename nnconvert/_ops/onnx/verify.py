@@ -58,11 +58,16 @@ class Verifier:
         except UnsupportedError as error:
             self.notes.append(f"not compared with PyTorch: {error}")
             return None
-        try:
-            results = [self._compare(model, _random_inputs(self._draft.inputs, shapes)) for shapes in self._sizes]
-        except (NoProofError, CodeError) as error:
-            self.notes.append(f"not compared with PyTorch: {error}")
+        results = []
+        for shapes in self._sizes:
+            try:
+                results.append(self._compare(model, _random_inputs(self._draft.inputs, shapes)))
+            except (NoProofError, CodeError) as error:
+                self.notes.append(f"not compared with PyTorch at {shape_text(shapes[0])}: {error}")
+                break
+        if not results:
             return None
+        self._sizes = self._sizes[: len(results)]
         return min(layers for layers, _ in results), max(error for _, error in results)
 
     def _compare(self, model: "nn.Module", inputs: list[Array]) -> tuple[int, float]:
