@@ -46,6 +46,11 @@ def hf_resnet(depths, kind="bottleneck", widths=(256, 512, 1024, 2048)):
     return hf.ResNetForImageClassification(config)
 
 
+def on_meta(build, name):
+    with torch.device("cpu" if name.startswith("regnet") else "meta"):  # RegNet computes its widths with tensors
+        return build(name).to("meta")
+
+
 def models():
     """(title, source, target); the last three are different networks."""
     yield "ResNet-18, transformers", hf_resnet([2] * 4, "basic", (64, 128, 256, 512)), "resnet18"
@@ -74,7 +79,7 @@ def models():
         "vit_base_patch16_224": "vit_b_16",
         "swin_tiny_patch4_window7_224": "swin_t",
     }.items():
-        yield f"{source}, timm", timm.create_model(source), target
+        yield f"{source}, timm", on_meta(timm.create_model, source), target
     vit = hf.ViTForImageClassification(hf.ViTConfig(num_labels=1000))
     yield "ViT-B, transformers into timm", vit, timm.create_model("vit_base_patch16_224")
     yield (
@@ -125,7 +130,7 @@ def as_checkpoint(model):
 def main():
     print("| Source | Tensors | Paired | Wrong |\n|---|--:|--:|--:|")
     for title, source, target in models():
-        target = get_model(target) if isinstance(target, str) else target
+        target = on_meta(get_model, target) if isinstance(target, str) else target
         try:
             report = copy(as_checkpoint(source), as_checkpoint(target))
         except CopyRefusedError as refusal:

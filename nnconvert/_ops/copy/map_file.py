@@ -53,7 +53,7 @@ def entries_of(data: object) -> list[Entry]:
         match row:
             case {"from": str(source), "to": str(target), "permute": [*axes]} if all(type(a) is int for a in axes):
                 entries.append(Entry(source, target, tuple(axes), f"entry {number}"))
-            case {"from": str(source), "to": str(target)} if "permute" not in row:
+            case {"from": str(source), "to": str(target), **rest} if "permute" not in rest:
                 entries.append(Entry(source, target, None, f"entry {number}"))
             case _:
                 raise UsageError(f'entry {number} is neither "SRC name": "DST name" nor {{"from": ..., "to": ...}}.')

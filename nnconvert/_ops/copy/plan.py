@@ -73,7 +73,8 @@ class Plan:
         source_repeats, target_repeats = _repeats(self._source_layers), _repeats(self._target_layers)
         if source_repeats or target_repeats:
             taken = {*source_repeats, *target_repeats, *found, *found.values()}
-            found |= match_layers(*([x for x in side if x not in taken] for side in (sources, targets)), named)
+            sources, targets = ([layer for layer in side if layer not in taken] for side in (sources, targets))
+            found |= match_layers(sources, targets, named)
         covered = {*(layer for layer, how in ways.items() if how), *found, *target_repeats}
         coverage = len(covered) / max(len(self._target_layers), 1)
         for target, source in found.items():

@@ -48,7 +48,7 @@ def inverse(axes: Shape) -> Shape:
     return tuple(sorted(range(len(axes)), key=axes.__getitem__))
 
 
-def plain_layout(name: str, shape: Shape) -> Layout:
+def _plain_layout(name: str, shape: Shape) -> Layout:
     """A 1x1 kernel is a matrix, and a vector is one however it is broadcast. Other axes of 1 tell shapes apart."""
     if name.endswith("weight"):
         shape = _without_unit_kernel(shape)
@@ -67,24 +67,24 @@ def _permuted(split: Shape, axes: Shape) -> Layout:
 
 def find_layouts(shapes: Mapping[str, Shape], module: Module | None, stated: Mapping[str, bool]) -> dict[str, Layout]:
     """`stated` says of some matrices whether they are stored transposed."""
-    layouts = {name: plain_layout(name, shape) for name, shape in shapes.items()}
+    layouts = {name: _plain_layout(name, shape) for name, shape in shapes.items()}
     layers = {join(path, "weight"): layer for path, layer in module.named_modules()} if module else {}
     by_class = {name: _TRANSPOSED_CLASSES[m.type] for name, m in layers.items() if m.type in _TRANSPOSED_CLASSES}
-    layouts |= _matrix_layouts(layouts, {**by_class, **stated})
+    layouts |= _matrix_layouts(shapes, {**by_class, **stated})
     if module and module.framework in ("torch7", "bigdl"):
         found = {name: _kernel_layout(layer) for name, layer in layers.items()} | dict(_flatten_layouts(layers))
         layouts |= {name: layout for name, layout in found.items() if layout and name in shapes}
     return layouts
 
 
-def _matrix_layouts(layouts: dict[str, Layout], stated: dict[str, bool]) -> dict[str, Layout]:
+def _matrix_layouts(shapes: Mapping[str, Shape], stated: dict[str, bool]) -> dict[str, Layout]:
     """A bias shows which axis holds the outputs. A square matrix follows the others of its numbered block."""
-    matrices = {name: layout.shape for name, layout in layouts.items() if len(layout.shape) == 2}
-    biases = {name: layouts.get(name.removesuffix("weight") + "bias") for name in matrices if name.endswith("weight")}
+    matrices = {name: shape for name, shape in shapes.items() if len(shape) == 2}
+    biases = {name: shapes.get(name.removesuffix("weight") + "bias") for name in matrices if name.endswith("weight")}
     shown = {
-        name: bias.shape[0] == matrices[name][1]
+        name: bias[0] == matrices[name][1]
         for name, bias in biases.items()
-        if bias and len(bias.shape) == 1 and matrices[name].count(bias.shape[0]) == 1
+        if bias and len(bias) == 1 and matrices[name].count(bias[0]) == 1
     }
     is_transposed = shown | {name: value for name, value in stated.items() if name in matrices}
     if not any(is_transposed.values()):
@@ -100,7 +100,7 @@ def _matrix_layouts(layouts: dict[str, Layout], stated: dict[str, bool]) -> dict
         if block and bias and votes[block] == {True}:
             is_transposed[name] = True
         elif bias or (block and votes[block]):  # what has no bias, outside such blocks, is an embedding
-            doubts[name] = layouts[name]._replace(doubt=_SQUARE_DOUBT)
+            doubts[name] = _plain_layout(name, matrices[name])._replace(doubt=_SQUARE_DOUBT)
     return doubts | {name: _permuted(matrices[name], (1, 0)) for name, value in is_transposed.items() if value}
 
 
@@ -112,7 +112,7 @@ def _kernel_layout(layer: Module) -> Layout | None:
     if layer.framework == "bigdl" and layer.type in _GROUPED_CONVOLUTIONS and len(shape) >= 5:
         if _is_channels_last(layer):
             return _permuted(shape[1:], (3, 2, 0, 1)) if shape[0] == 1 else None
-        return plain_layout("weight", (shape[0] * shape[1], *shape[2:]))
+        return _plain_layout("weight", (shape[0] * shape[1], *shape[2:]))
     is_temporal = layer.type == "TemporalConvolution"
     kernel = [settings.get("kW")] if is_temporal else [settings.get("kH"), settings.get("kW")]
     sizes = [int(size) for size in kernel if isinstance(size, int | float) and 1 <= size <= weight.numel]
@@ -121,7 +121,7 @@ def _kernel_layout(layer: Module) -> Layout | None:
     channels = shape[1] // math.prod(sizes)
     if is_temporal:
         return _permuted((shape[0], *sizes, channels), (0, 2, 1))
-    return plain_layout("weight", (shape[0], channels, *sizes))
+    return _plain_layout("weight", (shape[0], channels, *sizes))
 
 
 def _is_channels_last(layer: Module) -> bool:
@@ -141,7 +141,7 @@ def _flatten_layouts(layers: dict[str, Module]) -> Iterator[tuple[str, Layout]]:
     is_chain = all(layer.type.endswith(_KEEPING_AXES) for layer in layers.values())
     if not is_chain or any(len(shape) != 2 for shape in flattened.values()):
         for name, shape in flattened.items():
-            yield name, plain_layout(name, shape)._replace(doubt=_FLATTEN_DOUBT)
+            yield name, _plain_layout(name, shape)._replace(doubt=_FLATTEN_DOUBT)
         return
     width = 0
     for name, shape in weights.items():

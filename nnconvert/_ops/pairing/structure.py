@@ -11,23 +11,51 @@ Family = list[Layer]
 LayerPairs = Iterator[tuple[Layer, Layer]]
 
 _MOST_CANDIDATES = 8
-_ROUNDS = 3  # a pair can untie others, and real models settle in two
+_ROUNDS = 4  # a pair can untie others, and real models settle in two or three
 _MOST_TIED_FAMILIES = 64  # their words are compared each with each
 
 
 def match_layers(sources: list[Layer], targets: list[Layer], named: Iterable[Layer]) -> dict[Layer, Layer]:
     """The source for each target. `named` are further targets, which their names have paired already."""
-    # Where equal names settled most layers of a shape, a different name means a different layer.
-    settled = Counter(layer.signature for layer in named) - Counter(layer.signature for layer in targets)
+    # Where equal names settled half the layers of a shape, a different name means a different layer.
+    still_open = Counter(layer.signature for layer in targets)
+    settled = {signature for signature, n in Counter(x.signature for x in named).items() if n >= still_open[signature]}
     sources, targets = (_sorted(x for x in side if x.signature not in settled) for side in (sources, targets))
+    norms = _own_norms(sources) | _own_norms(targets)
     unique = [(one[0], other[0]) for one, other in _by_signature(sources, targets) if len(one) == len(other) == 1]
     pairs: dict[Layer, Layer] = {}
+    taken: set[Layer] = set()
+
+    def remaining() -> tuple[list[Layer], list[Layer]]:
+        return [layer for layer in sources if layer not in taken], [layer for layer in targets if layer not in taken]
+
+    def add(found: Iterable[tuple[Layer, Layer]]) -> None:
+        for source, target in found:
+            if source not in taken and target not in taken and source.signature == target.signature:
+                pairs[target] = source
+                taken.update((source, target))
+
     for _ in range(_ROUNDS):
-        for rule in (_families, lambda *_: unique, _leftovers):
-            taken = set(pairs.values())
-            found = rule([x for x in sources if x not in taken], [x for x in targets if x not in pairs])
-            pairs |= {target: source for source, target in found if target not in pairs and source not in taken}
+        before = len(pairs)
+        add(_families(*remaining()))
+        add(unique)
+        add(_leftovers(*remaining()))
+        add([(norms[source], norms[target]) for target, source in pairs.items() if source in norms and target in norms])
+        if len(pairs) == before:
+            break
     return pairs
+
+
+def _own_norms(layers: list[Layer]) -> dict[Layer, Layer]:
+    """Where a block is just a layer and a norm that fits its output but not its input, the norm follows the layer."""
+    norms = {}
+    for block in grouped(layers, lambda layer: layer.name.rpartition(".")[0]).values():
+        if len(block) == 2 and all("weight" in layer.weights for layer in block):
+            norm, layer = sorted(block, key=lambda layer: layer.rank)
+            width, shape = (x.weights["weight"].layout.shape for x in (norm, layer))
+            if len(shape) > 1 and width == shape[:1] and shape[1] not in (1, shape[0]):
+                norms[layer] = norm
+    return norms
 
 
 def nearest_candidates(sources: list[Layer], targets: list[Layer]) -> dict[Layer, list[Layer]]:

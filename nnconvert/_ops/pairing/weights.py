@@ -1,14 +1,17 @@
 """A model's tensors as pairing sees them, and how one of them becomes another."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import accumulate
+from operator import mul
 
 from nnconvert._formats.onnx_matrices import describe_matrices
 from nnconvert._model.cast import dequantized
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.tensor import Shape, Tensor
-from nnconvert._ops.pairing.layout import Layout, find_layouts, plain_layout
+from nnconvert._ops.pairing.layout import Layout, find_layouts
 from nnconvert._wording import shape_text
 
 COUNTER = "num_batches_tracked"
@@ -75,19 +78,27 @@ def shape_misfit(source: Weight, target: Weight, axes: Shape | None = None) -> s
         if len(axes) != len(have):
             return f"{shape_text(have)} has no {len(axes)} axes to permute"
         permuted = tuple(have[axis] for axis in axes)
-        fits = plain_layout(target.alias, permuted).shape in (
-            plain_layout(target.alias, want).shape,
-            None if target.layout.moves_values else target.layout.shape,
-        )
+        fits = _is_regrouping(permuted, want)
         return None if fits else f"{shape_text(permuted)} once permuted, against {shape_text(want)}"
     if _is_same_form(source, target):
         return None
     if source.layout.shape != target.layout.shape or "packed" in (source.tensor.dtype.kind, target.tensor.dtype.kind):
-        hint = "; if it is the transpose, add --transpose" if len(have) == 2 and have == want[::-1] else ""
-        return f"{shape_text(have)} against {shape_text(want)}{hint}"
+        return f"{shape_text(have)} against {shape_text(want)}{_hint(have, want)}"
     if doubt := source.layout.doubt or target.layout.doubt:
         return f"{doubt}; settle it with --transpose, or with --permute NAME=0,1 to take it as it is"
     return None
+
+
+def _hint(have: Shape, want: Shape) -> str:
+    if len(have) == 2 and have == want[::-1]:
+        return "; if it is the transpose, add --transpose"
+    return "; to take it as it is, use a map's as-is" if _is_regrouping(have, want) else ""
+
+
+def _is_regrouping(have: Shape, want: Shape) -> bool:
+    """True if merging neighbouring axes of one shape gives the other."""
+    one, other = ({1, *accumulate(shape, mul)} for shape in (have, want))
+    return math.prod(have) == math.prod(want) and (one <= other or other <= one)
 
 
 def _is_same_form(source: Weight, target: Weight) -> bool:
