@@ -22,3 +22,11 @@ def cli(capsys, tmp_path, monkeypatch):
         return Outcome(code, *capsys.readouterr())
 
     return call
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        from nnconvert._runtime.session import gpu_problem
+
+        if problem := gpu_problem():
+            pytest.skip(f"needs a GPU, and {problem}")

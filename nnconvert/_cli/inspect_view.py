@@ -1,12 +1,13 @@
 """`inspect` as text."""
 
 import re
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
 from nnconvert._cli.terminal import Cell, Line, Styled, heading, screen_width, table
 from nnconvert._ops.inspect import Inspection, TensorInfo
-from nnconvert._wording import bytes_text, count_text, listing, plural, shape_text
+from nnconvert._wording import bytes_text, count_text, listing, plural, printable, shape_text
 
 _LABEL_WIDTH = 10
 _WIDEST_FACT = 160
@@ -41,9 +42,10 @@ def _weights(inspection: Inspection) -> Iterator[tuple[str, str]]:
     if not tensors:
         yield "weights", "none"
         return
-    where = f", under {inspection.key!r}" if inspection.key else ""
+    if inspection.key:
+        yield "key", inspection.key
     buffers = f" + {count_text(inspection.buffers)} in buffers" if inspection.buffers else ""
-    yield "weights", f"{count_text(inspection.parameters)} parameters{buffers}, {plural(len(tensors), 'tensor')}{where}"
+    yield "weights", f"{count_text(inspection.parameters)} parameters{buffers}, {plural(len(tensors), 'tensor')}"
     dtypes = ", ".join(f"{dtype} {count_text(count)}" for dtype, count in inspection.dtypes.items())
     devices = list(dict.fromkeys(tensor.device for tensor in tensors if tensor.device))
     yield "stored as", dtypes + (f"; on {listing(devices)}" if devices else "")
@@ -66,7 +68,7 @@ def _the_rest(inspection: Inspection) -> Iterator[tuple[str, str]]:
     if others := [f"{key} ({plural(count, 'tensor')})" for key, count in inspection.others.items()]:
         yield "left", f"{listing(others, 4)}; see --key, --all"
     if inspection.references:
-        yield from (("" if n else "refers to", line) for n, line in enumerate(_filled(_references(inspection))))
+        yield "refers to", ", ".join(_references(inspection))
 
 
 def _references(inspection: Inspection) -> list[str]:
@@ -115,8 +117,11 @@ def _labelled(facts: Iterator[tuple[str, str]]) -> list[Line]:
     """Free-form metadata is cut to the screen; what we say ourselves is given whole."""
     lines: list[Line] = []
     for label, text in facts:
-        cut = label in ("also", "") and len(text) > _room()
-        lines.append([Styled(f"{label:{_LABEL_WIDTH}} ", "dim"), f"{text[: _room() - 1]}…" if cut else text])
+        if label in ("also", ""):
+            parts = [f"{text[: _room() - 1]}…" if len(text) > _room() else text]
+        else:
+            parts = textwrap.wrap(printable(text), _room(), break_long_words=False, break_on_hyphens=False)
+        lines += ([Styled(f"{'' if n else label:{_LABEL_WIDTH}} ", "dim"), part] for n, part in enumerate(parts))
     return lines
 
 

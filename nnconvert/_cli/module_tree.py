@@ -31,6 +31,8 @@ class _Branch:
     parameters: str
     branches: tuple["_Branch", ...] = ()
     repeats: int = 1
+    kind: str | None = None  # its class, where its label is only a position
+    is_pattern: bool = False  # several layers that repeat together
 
 
 def tree_rows(inspection: Inspection, depth: int | None) -> list[list[Cell]]:
@@ -64,6 +66,7 @@ class _Tree:
     def __init__(self, inspection: Inspection) -> None:
         self._modules = {module.name: module for module in inspection.modules}
         self._tensors = {tensor.name: tensor for tensor in inspection.tensors}
+        self._is_unordered = inspection.format.startswith("safetensors")
         self._kinds: dict[object, int] = {}
         self._kind = cache(self._kind_of)
 
@@ -84,8 +87,8 @@ class _Tree:
         return self._kinds.setdefault(looks, len(self._kinds))
 
     def _children(self, module: ModuleInfo) -> list[str]:
-        """Stored order, but where that is only alphabetical, 2 comes before 10."""
-        if module.type is None and module.children == sorted(module.children):
+        """Stored order, but where that means nothing, by name, with 2 before 10."""
+        if self._is_unordered or (module.type is None and module.children == sorted(module.children)):
             return sorted(module.children, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name))
         return module.children
 
@@ -96,7 +99,8 @@ class _Tree:
             branches = [*map(_tensor_branch, own), *branches]
             own = []
         parameters = count_text(module.parameters * repeats) if module.parameters else ""
-        return _Branch(label, describe(module, own), parameters, tuple(branches), repeats)
+        kind = module.type if label[:1].isdigit() else None
+        return _Branch(label, describe(module, own), parameters, tuple(branches), repeats, kind)
 
     def _folded(self, module: ModuleInfo) -> Iterator[_Branch]:
         names = self._children(module)
@@ -116,7 +120,7 @@ class _Tree:
                 group = [self._modules[name] for name in names[at : at + period]]
                 total = sum(member.parameters for member in group) * repeats
                 branches = tuple(self._branch(member, steps[at + n]) for n, member in enumerate(group))
-                yield _Branch(label, "", count_text(total) if total else "", branches, repeats)
+                yield _Branch(label, "", count_text(total) if total else "", branches, repeats, is_pattern=True)
             at += period * repeats
 
 
@@ -160,10 +164,15 @@ def _text(branch: _Branch, is_open: bool) -> Cell:
     """A closed branch names what is inside."""
     if is_open or not branch.branches:
         return Styled(branch.text, "cyan")
-    inside = [
-        b.text.partition("(")[0] if b.label[:1].isdigit() and b.text[:1].isupper() else b.label for b in branch.branches
-    ]
-    return Styled(f"{branch.text} {{{listing(inside, 12)}}}".lstrip(), "dim cyan")
+    return Styled(f"{branch.text} {{{listing(list(_inside(branch)), 12)}}}".lstrip(), "dim cyan")
+
+
+def _inside(parent: _Branch) -> Iterator[str]:
+    for branch in parent.branches:
+        name = branch.kind or branch.label
+        if branch.is_pattern:
+            name = f"({', '.join(_inside(branch))})"
+        yield f"{name} {_TIMES}{branch.repeats}" if branch.repeats > 1 else name
 
 
 def _leaf(tensor: TensorInfo) -> str:

@@ -24,6 +24,12 @@ def write_npz(path: Path, tensors: Mapping[str, Tensor], track: Track = iter) ->
             add_member(archive, f"{name}.npy", len(headers[name]) + tensor.nbytes, chunks)
 
 
+def write_npy(path: Path, tensor: Tensor) -> None:
+    with path.open("wb") as file:
+        file.write(_header(path.stem, tensor))
+        file.writelines(tensor.chunks())
+
+
 def _header(name: str, tensor: Tensor) -> bytes:
     if tensor.dtype.name.startswith(("bfloat", "float8")):
         raise UnsupportedError(

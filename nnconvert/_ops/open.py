@@ -33,5 +33,8 @@ def open_checkpoint(
         return narrow(select(path, contents, key, all_tensors), module, match)
 
 
+open = open_checkpoint  # its public name
+
+
 def as_checkpoint(model: Model) -> Checkpoint:
     return model if isinstance(model, Checkpoint) else open_checkpoint(model)

@@ -1,0 +1,83 @@
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from nnconvert._cli import options
+from nnconvert._cli.json_output import print_json
+from nnconvert._cli.terminal import Cell, Line, Styled, bar, heading, print_lines, print_notes, progress_bar, table
+from nnconvert._wording import count_text, plural, shape_text
+
+if TYPE_CHECKING:
+    from nnconvert._ops.profile import Profile
+
+_BAR_WIDTH = 10
+
+
+def command(
+    file: options.File,
+    input_shape: options.InputShapes = None,
+    backward: Annotated[bool, typer.Option("--backward", help="Time the backward pass too (PyTorch models).")] = False,
+    device: options.Device = "auto",
+    runs: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Timed runs. By default, as many as fit a few seconds.")
+    ] = None,
+    as_json: options.Json = False,
+    model: options.ModelSpec = None,
+    args: options.ModelArgs = None,
+    trust_code: options.TrustCode = False,
+    key: options.Key = None,
+    module: options.SubModule = None,
+    weights: options.Weights = None,
+) -> None:
+    """Time each layer of a model, forward and backward.
+
+    Example: nnconvert profile model.pth --backward --input-shape 8,3,224,224
+    """
+    from nnconvert._ops.profile import profile
+
+    checkpoint = options.open_and_report(file, key=key, module=module, weights=weights)
+    with progress_bar("Timing") as progress:
+        result = profile(
+            checkpoint,
+            input_shapes=options.parse_input_shapes(input_shape),
+            backward=backward,
+            device=device,
+            runs=runs,
+            model=model,
+            args=args,
+            trust_code=trust_code,
+            progress=progress,
+        )
+    print_notes(result.notes)
+    if as_json:
+        print_json(result)
+    else:
+        print_lines(_report(result))
+
+
+def _report(result: "Profile") -> list[Line]:
+    def times(forward: float, backward: float | None) -> list[Cell]:
+        return [f"{forward:.3f}", "" if result.backward_ms is None else f"{backward:.3f}"]
+
+    layers = result.layers
+    largest = max((layer.share for layer in layers), default=0) or 1
+    work = sum(layer.multiply_adds or 0 for layer in layers)
+    backward_title = "" if result.backward_ms is None else "bwd ms"
+    rows = [heading("layer", "", "MACs" if work else "", "fwd ms", backward_title, "share", "")]
+    for layer in layers:
+        rows.append(
+            [
+                layer.name or "(model)",
+                Styled(layer.type, "cyan"),
+                count_text(layer.multiply_adds) if layer.multiply_adds else "",
+                *times(layer.forward_ms, layer.backward_ms),
+                f"{layer.share:.0%}",
+                Styled(bar(layer.share / largest, _BAR_WIDTH), "blue"),
+            ]
+        )
+    sums = times(sum(layer.forward_ms for layer in layers), sum(layer.backward_ms or 0 for layer in layers))
+    rows.append([Styled("all layers", "bold"), "", count_text(work) if work else "", *sums, "", ""])
+    rows.append([Styled("whole model", "bold"), "", "", *times(result.forward_ms, result.backward_ms), "", ""])
+    shapes = " and ".join(map(shape_text, result.input_shapes))
+    how = f"{shapes} on {result.device}, in {result.engine}; medians of {plural(result.runs, 'run')}"
+    return [how, *table(rows, "<<>>>><", shrink=1)]

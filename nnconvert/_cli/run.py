@@ -1,0 +1,79 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from nnconvert._cli import options
+from nnconvert._cli.json_output import print_json
+from nnconvert._cli.terminal import Line, Styled, heading, print_lines, print_notes, progress_bar, table
+from nnconvert._wording import plural, shape_text
+
+if TYPE_CHECKING:
+    from nnconvert._ops.run import Run
+
+
+def command(
+    file: options.File,
+    inputs: Annotated[
+        list[Path],
+        typer.Argument(metavar="INPUT...", help="Samples or batches: .npy, .npz, or text with one sample a row."),
+    ],
+    out: Annotated[
+        str | None,
+        typer.Option("--output", "-o", metavar="OUT", help="An .npz or .npy, or FOLDER/ for one file a sample."),
+    ] = None,
+    batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="Samples that run together.")] = 32,
+    device: options.Device = "auto",
+    input_shape: options.InputShapes = None,
+    force: options.Force = False,
+    as_json: options.Json = False,
+    model: options.ModelSpec = None,
+    args: options.ModelArgs = None,
+    trust_code: options.TrustCode = False,
+    key: options.Key = None,
+    module: options.SubModule = None,
+    weights: options.Weights = None,
+) -> None:
+    """Run a model on your samples, on the CPU or a GPU.
+
+    Example: nnconvert run model.pth images.npy -o scores.npz
+    """
+    from nnconvert._ops.run import run
+
+    checkpoint = options.open_and_report(file, key=key, module=module, weights=weights)
+    with progress_bar("Running") as progress:
+        result = run(
+            checkpoint,
+            *inputs,
+            out=out,
+            batch_size=batch_size,
+            device=device,
+            input_shapes=options.parse_input_shapes(input_shape),
+            model=model,
+            args=args,
+            trust_code=trust_code,
+            force=force,
+            progress=progress,
+        )
+    print_notes(result.notes)
+    if as_json:
+        print_json(result)
+    else:
+        print_lines(_report(result))
+
+
+def _report(result: "Run") -> list[Line]:
+    rows = [heading("output", "dtype", "shape", "min", "mean", "max", "")]
+    for output in result.outputs:
+        shape = shape_text("?" if size is None else size for size in output.shape)
+        trouble = Styled(f"{output.not_finite:,} NaN or infinite", "red") if output.not_finite else ""
+        rows.append(
+            [output.name, output.dtype, shape, *(f"{n:.4g}" for n in (output.min, output.mean, output.max)), trouble]
+        )
+    work = f"{plural(result.samples, 'sample')} in {plural(result.batches, 'batch', 'batches')}"
+    lines: list[Line] = [f"ran {work} on {result.device} ({result.provider})", *table(rows, "<<<>>><")]
+    for output in result.outputs:
+        if output.largest_at:
+            more = ", ..." if result.samples > len(output.largest_at) else ""
+            lines.append(f"{output.name} is largest at index {', '.join(map(str, output.largest_at))}{more}")
+    return [*lines, ["wrote ", Styled(str(result.out), "bold")]] if result.out else lines

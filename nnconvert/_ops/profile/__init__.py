@@ -1,0 +1,103 @@
+"""The `profile` command: where a model's time goes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nnconvert._errors import UsageError, blaming
+from nnconvert._layers.errors import NeedsCodeError
+from nnconvert._model.tensor import Shape
+from nnconvert._ops.model_code import ModelCode
+from nnconvert._ops.open import Model, as_checkpoint
+from nnconvert._ops.profile.measurement import Measurement
+from nnconvert._ops.progress import Progress
+
+
+@dataclass(frozen=True)
+class LayerTime:
+    """A layer that runs several times has the sum of its runs."""
+
+    name: str
+    type: str
+    forward_ms: float
+    backward_ms: float | None
+    share: float  # of all layers' time
+    multiply_adds: int | None
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The totals are timed apart, with no hooks, so the layers need not add up to them exactly."""
+
+    device: str
+    engine: str  # 'torch' or 'onnxruntime'
+    input_shapes: list[Shape]
+    runs: int
+    layers: list[LayerTime]
+    forward_ms: float
+    backward_ms: float | None
+    notes: list[str]
+
+
+def profile(
+    source: Model,
+    *,
+    input_shapes: Sequence[Sequence[int]] | None = None,
+    backward: bool = False,
+    device: str = "auto",
+    runs: int | None = None,
+    model: str | None = None,
+    args: str | dict[str, Any] | list[Any] | None = None,
+    trust_code: bool = False,
+    progress: Progress | None = None,
+) -> Profile:
+    """Median times of each layer, after a warm-up. By default it runs as often as fits a few seconds."""
+    if runs is not None and runs < 1:
+        raise UsageError("--runs takes a number from 1 up.")
+    checkpoint = as_checkpoint(source)
+    code = ModelCode(model, args, trust_code)
+    shapes = [tuple(shape) for shape in input_shapes] if input_shapes else None
+    with blaming(checkpoint.path):
+        if model is None and checkpoint.module.framework != "pytorch":
+            if backward and checkpoint.format != "onnx" and checkpoint.module.framework is None:
+                raise UsageError("it stores weights only, with no layers to time. Name the class with --model.")
+            if backward:
+                raise UsageError("only PyTorch modules have a backward pass to time. Leave out --backward.")
+            from nnconvert._ops.profile.in_onnxruntime import measure_in_onnxruntime
+
+            return _profile(measure_in_onnxruntime(checkpoint, code, shapes, device, runs, progress), shapes)
+        from nnconvert._ops.onnx.signpost import signpost
+        from nnconvert._ops.profile.in_torch import measure_in_torch
+
+        try:
+            return _profile(measure_in_torch(checkpoint, code, shapes, device, backward, runs, progress), shapes)
+        except NeedsCodeError as error:
+            raise signpost(checkpoint, error) from error
+
+
+def _profile(found: Measurement, given_shapes: list[Shape] | None) -> Profile:
+    seconds = {name: (found.layer_forward.get(name, 0), found.layer_backward.get(name, 0)) for name in found.types}
+    total = sum(map(sum, seconds.values())) or 1
+    layers = [
+        LayerTime(
+            name,
+            found.types[name],
+            forward * 1000,
+            None if found.backward is None else backward * 1000,
+            (forward + backward) / total,
+            found.multiply_adds.get(name),
+        )
+        for name, (forward, backward) in seconds.items()
+    ]
+    guess = [] if given_shapes else ["the input shape was worked out from the layers; --input-shape sets another"]
+    backward_ms = None if found.backward is None else found.backward * 1000
+    return Profile(
+        found.device,
+        found.engine,
+        found.input_shapes,
+        found.runs,
+        layers,
+        found.forward * 1000,
+        backward_ms,
+        found.notes + guess,
+    )

@@ -1,0 +1,69 @@
+"""Times any other model in onnxruntime, with no nodes fused, so that each keeps its layer's name."""
+
+import json
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from nnconvert._formats.write_onnx import node_names
+from nnconvert._model.checkpoint import Checkpoint
+from nnconvert._model.tensor import Shape
+from nnconvert._ops.export_onnx import runnable_onnx
+from nnconvert._ops.model_code import ModelCode
+from nnconvert._ops.onnx.verify import _random_inputs
+from nnconvert._ops.profile.measurement import WARM_UP_RUNS, Measurement, graph_multiply_adds, medians, repeat
+from nnconvert._ops.progress import Progress
+from nnconvert._runtime.session import Session, check_device
+
+_KERNEL_SUFFIX = "_kernel_time"
+
+
+def measure_in_onnxruntime(
+    checkpoint: Checkpoint,
+    code: ModelCode,
+    shapes: Sequence[Shape] | None,
+    device: str,
+    runs: int | None,
+    progress: Progress | None,
+) -> Measurement:
+    check_device(device)
+    with runnable_onnx(checkpoint, shapes, code) as runnable, tempfile.TemporaryDirectory() as folder:
+        plain = Session(runnable.path, device, optimise=False)
+        traced = Session(runnable.path, device, optimise=False, profile_prefix=Path(folder, "trace"))
+        inputs = _random_inputs(runnable.inputs, [port.shape for port in runnable.inputs])
+        wholes = []
+        for _ in repeat(runs, progress):
+            start = time.perf_counter()
+            plain.run(inputs)
+            wholes.append({"": time.perf_counter() - start})
+            traced.run(inputs)
+        events = json.loads(traced.end_profiling().read_bytes())
+
+    graph = runnable.graph
+    layer_of = dict(zip(node_names(graph), (node.layer for node in graph.nodes), strict=True)) if graph else {}
+    types = {layer.name: layer.module.type for layer in graph.layers} if graph else {}
+    turns: list[dict[str, float]] = [defaultdict(float)]
+    for event in events:
+        if event["name"] == "model_run":  # written when a run ends
+            turns.append(defaultdict(float))
+        elif event["name"].endswith(_KERNEL_SUFFIX):
+            node = event["name"].removesuffix(_KERNEL_SUFFIX)
+            turns[-1][layer_of.get(node, node)] += event["dur"] / 1e6
+            if not graph:
+                types[node] = event["args"]["op_name"]
+    notes = ["on a GPU, onnxruntime times each kernel's launch; only the total waits for the GPU"]
+    return Measurement(
+        "onnxruntime",
+        plain.device,
+        [port.shape for port in runnable.inputs],
+        len(wholes) - WARM_UP_RUNS,
+        medians(wholes)[""],
+        None,
+        types,
+        medians(turns[:-1]),
+        {},
+        graph_multiply_adds(graph) if graph else {},
+        notes if plain.device == "cuda" else [],
+    )

@@ -1,0 +1,72 @@
+"""Times a PyTorch model in torch itself: rebuilt from its stored layers, or made by the user's code."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from nnconvert._frontends.input_shape import lower_with_guess
+from nnconvert._model.checkpoint import Checkpoint
+from nnconvert._model.graph import Graph
+from nnconvert._model.tensor import Shape
+from nnconvert._ops.architectures import match_architecture
+from nnconvert._ops.model_code import ModelCode
+from nnconvert._ops.onnx.from_code import torch_model
+from nnconvert._ops.profile.measurement import WARM_UP_RUNS, Measurement, graph_multiply_adds, medians, repeat
+from nnconvert._ops.progress import Progress
+from nnconvert._runtime.examples import find_examples
+from nnconvert._runtime.foreign_code import guarded
+from nnconvert._runtime.rebuild import rebuild
+from nnconvert._runtime.timing import Timer
+from nnconvert._runtime.torch_device import torch_device
+
+
+def measure_in_torch(
+    checkpoint: Checkpoint,
+    code: ModelCode,
+    shapes: Sequence[Shape] | None,
+    device: str,
+    backward: bool,
+    runs: int | None,
+    progress: Progress | None,
+) -> Measurement:
+    place = torch_device(device)
+    model, inputs, graph, notes = _model_and_inputs(checkpoint, code, shapes)
+    with guarded("running the model in PyTorch"):
+        timer = Timer(model, inputs, place, backward)
+        # In turns, so that a change in the machine's load touches both alike.
+        wholes, parts = zip(*[(timer.whole(), timer.by_layer()) for _ in repeat(runs, progress)], strict=True)
+        multiply_adds = graph_multiply_adds(graph) if graph else timer.multiply_adds()
+    forward = medians([part.forward for part in parts])
+    parents = {name[:at] for name in forward for at, mark in enumerate(name) if mark == "."}
+    modules = dict(model.named_modules())
+    leaves = [name for name in forward if name not in parents and (name or len(forward) == 1)]
+    return Measurement(
+        "torch",
+        place.type,
+        [tuple(tensor.shape) for tensor in inputs],
+        len(wholes) - WARM_UP_RUNS,
+        medians([whole.forward for whole in wholes])[""],
+        medians([whole.backward for whole in wholes]).get(""),
+        {name: type(modules[name]).__name__ for name in leaves},
+        forward,
+        medians([part.backward for part in parts]),
+        multiply_adds,
+        notes,
+    )
+
+
+def _model_and_inputs(
+    checkpoint: Checkpoint, code: ModelCode, shapes: Sequence[Shape] | None
+) -> tuple[nn.Module, list[torch.Tensor], Graph | None, list[str]]:
+    graph = None
+    if code.is_given:
+        model, notes = torch_model(checkpoint, code)
+    else:
+        graph, notes = lower_with_guess(checkpoint, shapes), []
+        model, shapes = rebuild(checkpoint.module).float(), [port.shape for port in graph.inputs]
+    architecture = match_architecture(checkpoint.tensors)
+    examples = find_examples(model, shapes, [architecture.input_shape] if architecture else [])
+    random = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(x.shape, generator=random) if x.is_floating_point() else x for x in examples.tensors]
+    return model, inputs, graph, notes

@@ -1,0 +1,131 @@
+import json
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import nnconvert
+from nnconvert._runtime.session import gpu_problem
+from tests.cases import Case
+
+
+def saved(*layers):
+    torch.manual_seed(0)
+    model = nn.Sequential(*layers).eval().requires_grad_(False)
+    torch.save(model, "model.pth")
+    return model
+
+
+def assert_close(found, expected):
+    assert found.shape == tuple(expected.shape)
+    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.fixture
+def convnet(cli):
+    return saved(nn.Conv2d(2, 3, 3), nn.ReLU(), nn.Flatten(), nn.Linear(3 * 4 * 4, 5))
+
+
+def test_samples_and_batches_are_stacked_and_split_in_order(cli, convnet):
+    x = torch.randn(7, 2, 6, 6)
+    np.save("z.npy", x[0].double())
+    np.savez_compressed("batch.npz", images=x[1:5])
+    np.savetxt("rows.csv", x[5:].flatten(1), delimiter=";", header="pixels", comments="")
+    inputs = ["z.npy", "batch.npz", "rows.csv", "--batch-size", "3"]
+
+    report = json.loads(cli("run", "model.pth", *inputs, "-o", "out.npz", "--device", "CPU", "--json").out)
+    assert (report["device"], report["samples"], report["batches"]) == ("cpu", 7, 3)
+    assert report["outputs"][0]["largest_at"] == convnet(x).argmax(1).tolist()
+    assert report["outputs"][0]["mean"] == pytest.approx(convnet(x).mean().item(), abs=1e-5)
+    assert_close(np.load("out.npz")["output0"], convnet(x))
+
+    assert cli("run", "model.pth", *inputs, "-o", "each/").code == 0
+    assert_close(np.stack([np.load(path) for path in sorted(Path("each").iterdir())]), convnet(x))
+    assert cli("run", "model.pth", "z.npy", "-o", "each/", "--force").code == 0
+    assert [path.name for path in Path("each").iterdir()] == ["000000-z.npy"]
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_sequences_with_several_outputs(cli, batch_first):
+    model = saved(nn.LSTM(3, 4, num_layers=2, batch_first=batch_first))
+    axis = 0 if batch_first else 1
+    x = torch.randn(5, 5, 3)
+    for n in range(5):
+        np.save(f"{n}.npy", x.select(axis, n))
+    assert cli("run", "model.pth", *(f"{n}.npy" for n in range(5)), "--batch-size", "2", "-o", "out.npz").code == 0
+    y, (h, c) = model(x)
+    for found, expected in zip(np.load("out.npz").values(), (y, h, c), strict=True):
+        assert_close(found, expected)
+
+
+def test_sequences_of_different_lengths_need_a_folder(cli):
+    model = saved(nn.Embedding(10, 3), nn.Linear(3, 2))
+    Path("ids.txt").write_text("1 2 3\n4 5\n")
+    assert "-o FOLDER/" in cli("run", "model.pth", "ids.txt", "-o", "out.npz").err
+    assert cli("run", "model.pth", "ids.txt", "-o", "out").code == 0
+    assert_close(np.load("out/000001-ids.npy"), model(torch.tensor([4, 5])))
+    for row, words in (("1 -1", "index -1"), ("1 2.5", "whole numbers")):
+        Path("ids.txt").write_text(f"1 2\n{row}\n")
+        err = cli("run", "model.pth", "ids.txt").err
+        assert words in err and "line 2" in err
+
+
+def test_a_graph_with_a_fixed_batch_takes_any_number_of_samples(cli, convnet):
+    torch.onnx.export(convnet, (torch.zeros(4, 2, 6, 6),), "fixed.onnx", dynamo=False)
+    x = torch.randn(6, 2, 6, 6)
+    (found,) = nnconvert.run("fixed.onnx", x.numpy(), keep=True).arrays()
+    assert_close(found, convnet(x))
+
+
+@pytest.mark.parametrize("batch_size", [1, 32])
+@pytest.mark.parametrize(
+    "name", ["torch7/lenet-tanh-logsoftmax", "torch7/tables-three-inputs-two-outputs", "bigdl/lenet5-sequential"]
+)
+def test_other_frameworks_give_their_recorded_outputs(name, batch_size):
+    case = Case(name)
+    result = nnconvert.run(case.file, case.folder / case.facts["io"], batch_size=batch_size, keep=True)
+    for found, expected in zip(result.arrays(), case.arrays("output"), strict=True):
+        assert_close(found, expected)
+
+
+@pytest.mark.parametrize("shape", [(3, 6, 6), (2, 7, 7), (6,)])
+def test_a_sample_of_the_wrong_shape_is_named(cli, convnet, shape):
+    np.save("good.npy", np.zeros((2, 6, 6)))
+    np.save("bad.npy", np.zeros(shape))
+    code, _, err = cli("run", "model.pth", "good.npy", "bad.npy", "-o", "out/")
+    assert code == 2
+    assert f"bad.npy has the shape {list(shape)}" in err and "[2, 6, 6]" in err
+    assert not Path("out").exists()
+
+
+def test_memory_follows_the_batch(cli):
+    saved(nn.Linear(256, 256))
+    np.save("x.npy", np.zeros((20_000, 256), "float32"))
+    assert cli("run", "model.pth", "x.npy", "--batch-size", "20000").code == 0  # so that imports are not counted
+    tracemalloc.start()
+    assert cli("run", "model.pth", "x.npy", "-o", "out.npz", "--batch-size", "100").code == 0
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < Path("x.npy").stat().st_size / 5
+
+
+@pytest.mark.skipif(not gpu_problem(), reason="this machine has a GPU")
+def test_without_a_gpu_cuda_fails_and_auto_is_silent(cli, convnet):
+    np.save("x.npy", np.zeros((2, 6, 6)))
+    code, out, err = cli("run", "model.pth", "x.npy", "--device", "cuda")
+    assert (code, out) == (2, "")
+    assert "needs a working GPU" in err
+    code, out, err = cli("run", "model.pth", "x.npy", "--json")
+    assert (code, json.loads(out)["provider"], err) == (0, "CPUExecutionProvider", "")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda", "auto"])
+def test_on_a_gpu(convnet, device):
+    x = torch.randn(9, 2, 6, 6)
+    result = nnconvert.run("model.pth", x.numpy(), device=device, batch_size=4, keep=True)
+    assert result.provider == "CUDAExecutionProvider"
+    assert_close(result.arrays()[0], convnet(x))
