@@ -22,6 +22,9 @@ def _channel_axis(c: Call) -> int:
 
 
 def _softmax(c: Call) -> Value:
+    """BigDL 2 dropped `pos`, and works on the last axis."""
+    if ".dllib." in c.module.class_name and c.setting("pos") is None:
+        return activation.softmax(c.b, c.x, -1)
     c.only("pos", 1)
     return activation.softmax(c.b, c.x, _channel_axis(c))
 

@@ -1,7 +1,10 @@
 """Convolutions and poolings. BigDL keeps one setting for each axis: kW is a kernel size, and dW a stride."""
 
+import math
+
 from nnconvert._frontends.bigdl.call import Call, Classes
 from nnconvert._layers import arithmetic, conv, expect, layout, pool
+from nnconvert._layers.size import samples
 from nnconvert._layers.value import Value
 from nnconvert._layers.window import Axis
 from nnconvert._model.tensor import Tensor
@@ -41,6 +44,8 @@ def _ungrouped(c: Call, axes: list[Axis]) -> Tensor:
 
 def _convolution(c: Call) -> Value:
     axes = _axes(c)
+    if c.integer("dW") == 1 and c.integer("padW") >= c.integer("kW"):
+        raise c.b.unsupported("its padding is as wide as its kernel, where BigDL blanks the wrong columns")
     weight = _ungrouped(c, axes)
     if c.is_channels_last:
         c.only("nGroup", 1)
@@ -48,9 +53,11 @@ def _convolution(c: Call) -> Value:
     return c.on_maps(2, lambda x: conv.convolve(c.b, x, weight, c.bias(), axes, "bigdl", groups=c.integer("nGroup")))
 
 
-def _dilated_convolution(c: Call) -> Value:
-    """Unlike the others, it never drops a last window."""
-    return c.on_maps(2, lambda x: conv.convolve(c.b, x, c.tensor("weight"), c.bias(), _axes_without_same(c), "torch"))
+def _plain_convolution(c: Call) -> Value:
+    """The dilated and the memory-sharing convolution know no SAME, and never drop a last window."""
+    axes, groups = _axes_without_same(c), c.integer("nGroup", 1)
+    weight = _ungrouped(c, axes) if c.module.type == "SpatialShareConvolution" else c.tensor("weight")
+    return c.on_maps(2, lambda x: conv.convolve(c.b, x, weight, c.bias(), axes, "torch", groups=groups))
 
 
 def _volumetric_convolution(c: Call) -> Value:
@@ -78,21 +85,29 @@ def _volumetric_full_convolution(c: Call) -> Value:
     return c.on_maps(3, lambda x: misread(_transposed(c, misread(x), weight, axes)))
 
 
+def _pooling_axes(c: Call) -> list[Axis]:
+    return _axes(c) if c.module.type.startswith("Spatial") else _axes_without_same(c)
+
+
 def _max_pool(c: Call) -> Value:
-    axes = _axes(c) if c.module.type.startswith("Spatial") else _axes_without_same(c)
+    axes = _pooling_axes(c)
     return c.on_maps(len(axes), lambda x: pool.max_pool(c.b, x, axes, "bigdl", ceil=c.flag("ceilMode")))
 
 
 def _average_pool(c: Call) -> Value:
     if c.flag("globalPooling", False):
         return c.on_maps(2, lambda x: _global_pool(c, x))
-    axes = _axes(c) if c.module.type.startswith("Spatial") else _axes_without_same(c)
-    ceil, count_padding = c.flag("ceilMode"), c.flag("countIncludePad")
-    divisor = None if c.flag("divide", True) else 1
-    return c.on_maps(
-        len(axes),
-        lambda x: pool.average_pool(c.b, x, axes, "bigdl", ceil=ceil, count_padding=count_padding, divisor=divisor),
-    )
+    axes = _pooling_axes(c)
+    return c.on_maps(len(axes), lambda x: _window_averages(c, x, axes))
+
+
+def _window_averages(c: Call, x: Value, axes: list[Axis]) -> Value:
+    """Without `divide` it multiplies by the kernel's area again, which is a sum only for whole windows."""
+    y = pool.average_pool(c.b, x, axes, "bigdl", ceil=c.flag("ceilMode"), count_padding=c.flag("countIncludePad"))
+    for axis, size, count in zip(axes, samples(x.shape[2:]), samples(y.shape[2:]), strict=True):
+        if (count - 1) * axis.stride >= size + axis.stated_pads[0]:
+            raise c.b.unsupported("at this input size its last window is empty, and has no average")
+    return arithmetic.multiply(c.b, y, 1 if c.flag("divide", True) else math.prod(axis.kernel for axis in axes))
 
 
 def _global_pool(c: Call, x: Value) -> Value:
@@ -119,8 +134,8 @@ def _over_time(c: Call) -> Value:
 
 CLASSES: Classes = {
     "SpatialConvolution": _convolution,
-    "SpatialShareConvolution": _convolution,
-    "SpatialDilatedConvolution": _dilated_convolution,
+    "SpatialShareConvolution": _plain_convolution,
+    "SpatialDilatedConvolution": _plain_convolution,
     "SpatialFullConvolution": _full_convolution,
     "VolumetricConvolution": _volumetric_convolution,
     "VolumetricFullConvolution": _volumetric_full_convolution,
