@@ -61,4 +61,4 @@ def _options(graph: Graph) -> str:
 
 def _others(lowering: Lowering, graph: Graph) -> str:
     found = fitting_sizes(lowering, graph)
-    return f" (sizes that fit: {fitting_text(found, graph)})" if found else ""
+    return f" (sizes that fit: {fitting_text(found, len(graph.inputs))})" if found else ""

@@ -4,13 +4,13 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from nnconvert._errors import NnconvertError
 from nnconvert._frontends.input_shape.trials import Axes, Lowering, resized, shapes_of
-from nnconvert._layers.errors import ShapeError
 from nnconvert._layers.receptive_field import trace
 from nnconvert._model.graph import Graph
 
 # A multiple of every usual total stride: a model that takes a size this much larger has no upper limit.
-_FAR = 3 * 5 * 1024
+_FAR = 3 * 1024
 _STEPS = [step for step in range(2, _FAR + 1) if _FAR % step == 0]
 _OFFSETS = (1, 2, 3, 4, 8, 16, 32)
 
@@ -37,20 +37,21 @@ def fitting_sizes(lowering: Lowering, graph: Graph) -> list[FittingSizes]:
     by_size: dict[int, list[tuple[int, int]]] = {}
     spatial, _ = trace(graph)
     for index, port in enumerate(graph.inputs):
-        for axis, (size, declared) in enumerate(zip(port.shape, port.axes, strict=True)):
+        for axis, (size, declared) in enumerate(zip(port.shape, port.axes, strict=False)):
             is_spatial = axis in spatial and len(port.shape) > max(spatial)
-            if axis and (is_spatial or (isinstance(declared, str) and declared != "batch" and not spatial)):
+            is_batch = axis == (port.axes.index("batch") if "batch" in port.axes else 0)
+            if not is_batch and (is_spatial or isinstance(declared, str)):
                 by_size.setdefault(size, []).append((index, axis))
     return [_around(size, tuple(axes), _tester(lowering, graph, axes)) for size, axes in by_size.items()]
 
 
-def fitting_text(found: list[FittingSizes], graph: Graph) -> str:
+def fitting_text(found: list[FittingSizes], input_count: int) -> str:
     """'30-33 on axes 2 and 3'."""
 
     def place(axes: tuple[tuple[int, int], ...]) -> str:
         numbers = sorted({str(axis) for _, axis in axes})
-        inputs = sorted({graph.inputs[index].name for index, _ in axes})
-        owner = f" of {', '.join(inputs)}" if len(inputs) < len(graph.inputs) else ""
+        inputs = sorted({f"input{index}" for index, _ in axes})
+        owner = f" of {', '.join(inputs)}" if len(inputs) < input_count else ""
         return f"{'axis' if len(numbers) == 1 else 'axes'} {', '.join(numbers)}{owner}"
 
     return "; ".join(f"{sizes} on {place(sizes.axes)}" for sizes in found)
@@ -64,7 +65,7 @@ def _tester(lowering: Lowering, graph: Graph, axes: Axes) -> Callable[[int], boo
     def fits(size: int) -> bool:
         try:
             other = lowering(resized(shapes_of(graph), axes, size))
-        except ShapeError:
+        except NnconvertError:
             return False
         return not keeps_batch or other.outputs[0].shape[:1] == batch
 

@@ -7,7 +7,7 @@ from nnconvert._frontends.input_shape.search import TRIAL_BATCH, USUAL_SIZES, fi
 from nnconvert._frontends.input_shape.trials import Lowering, Shapes, resized, shapes_of
 from nnconvert._layers.errors import ShapeError, Wanted
 from nnconvert._layers.receptive_field import trace
-from nnconvert._model.graph import Graph
+from nnconvert._model.graph import Graph, Port
 from nnconvert._model.tensor import Shape
 
 _USUAL_CHANNELS = 3
@@ -22,6 +22,17 @@ def guess(lowering: Lowering, hints: Sequence[Shapes] = ()) -> Graph | None:
             if shapes := find_shapes(wanted, start):
                 return _with_one_sample(lowering, _with_usual_sizes(wanted, lowering(shapes)))
     return None
+
+
+def guess_free_axes(lowering: Lowering, declared: Sequence[Port]) -> Graph | None:
+    """For a model that states its inputs' ranks and some of their sizes."""
+
+    def filled(port: Port) -> Shape:
+        usual = (1, *[USUAL_SIZES.get(len(port.axes), 1)] * len(port.axes))
+        return tuple(axis if isinstance(axis, int) else size for axis, size in zip(port.axes, usual, strict=False))
+
+    shapes = find_shapes(lowering, tuple(map(filled, declared)))
+    return lowering(shapes) if shapes else None
 
 
 def attempt(lowering: Lowering, shapes: Shapes) -> Graph | None:
@@ -61,6 +72,8 @@ def _with_usual_sizes(lowering: Lowering, graph: Graph) -> Graph:
         for axis in range(1, len(port.shape))
         if port.shape[axis] == USUAL_SIZES.get(len(port.shape)) and (axis in spatial or not spatial)
     ]
+    if _starts_from_a_code(graph):
+        return attempt(lowering, resized(shapes_of(graph), free, 1)) or graph
     for size in (64, 32, 16, 8, 4):
         largest = max(math.prod(port.shape) for layer in graph.layers for port in layer.outputs) if graph.layers else 0
         if free and largest > _MOST_VALUES_IN_A_LAYER * TRIAL_BATCH:
@@ -68,10 +81,17 @@ def _with_usual_sizes(lowering: Lowering, graph: Graph) -> Graph:
     return graph
 
 
+def _starts_from_a_code(graph: Graph) -> bool:
+    """A generator's first layer spreads a single cell over its kernel."""
+    window = graph.layers[0].window if graph.layers else None
+    return bool(window and window.transposed and max(window.stride) == 1 and not any(map(any, window.pads)))
+
+
 def _with_one_sample(lowering: Lowering, graph: Graph) -> Graph:
     """Unless that would change what the model does."""
     batch = [(index, port.axes.index("batch")) for index, port in enumerate(graph.inputs) if "batch" in port.axes]
-    single = attempt(lowering, resized(shapes_of(graph), batch, 1))
+    sequence = [(index, 0) for index, axis in batch if axis]  # where that comes first
+    single = attempt(lowering, resized(resized(shapes_of(graph), batch, 1), sequence, USUAL_SIZES[2]))
     return single if single and _declared(single) == _declared(graph) else graph
 
 

@@ -12,7 +12,7 @@ TRIAL_BATCH = 2
 # By rank, the size to try first on each axis but the batch.
 USUAL_SIZES = {2: 16, 3: 128, 4: 224, 5: 32}
 _ROUND_SIZES = (256, 512, 1024, 192, 240)
-_LARGEST_SIZE = 1 << 22
+_LARGEST_SIZE = 1 << 20
 _MOST_INPUTS = 16
 _MOST_CHANGES = 40
 _NEIGHBOURS = 8
@@ -55,7 +55,7 @@ class _Search:
     def _changes(self, shapes: Shapes, error: ShapeError) -> Iterator[Shapes]:
         wanted = error.wanted
         if wanted.inputs is not None:
-            if wanted.inputs > 1 and len(shapes) < _MOST_INPUTS:
+            if len(shapes) < (_MOST_INPUTS if wanted.inputs > 1 else 2):
                 yield (*shapes, shapes[-1])
         elif wanted.ranks:
             for rank in wanted.ranks:
@@ -75,8 +75,8 @@ class _Search:
         elif wanted.too_small:
             yield from [resized(shapes, axes, 1 << size.bit_length())] if size < _LARGEST_SIZE else ()
         elif _shortfall(error, shapes) is not None:
-            if wanted.size and wanted.found == size:
-                yield from (resized(shapes, [axis], wanted.size) for axis in axes if len(axes) == 1)
+            if wanted.size and wanted.found == size and len(axes) == 1:
+                yield resized(shapes, axes, wanted.size)
             yield from self._solutions(shapes, axes, error)
         if size in USUAL_SIZES.values():
             # Branches that meet again often agree only where every stride divides the size.
@@ -101,13 +101,16 @@ class _Search:
 
     def _bisect(self, shapes: Shapes, axes: AxisList, goal: ShapeError) -> tuple[int, bool]:
         """The size with most factors of 2 that gets past `goal`, or else the largest that is too small for it."""
-        low, high = 0, 2 * _LARGEST_SIZE
+        low, high, last_miss = 0, _LARGEST_SIZE + 1, None
         while high - low > 1:
-            middle = _roundest_between(low, high) if high <= _LARGEST_SIZE else max(2 * low, 256)
+            middle = _roundest_between(low, high) if high <= _LARGEST_SIZE else min(max(2 * low, 256), high - 1)
             misses = ((n, self._miss(resized(shapes, axes, n), goal)) for n in range(middle, high)[:_NEIGHBOURS])
             size, miss = next(((n, miss) for n, miss in misses if miss is not None), (middle, None))
             if miss == 0:
                 return size, True
+            if high > _LARGEST_SIZE and miss == last_miss != math.inf:  # these axes make no difference
+                return 0, False
+            last_miss = miss
             low, high = (size, high) if miss and miss > 0 else (low, middle)
         return low, False
 

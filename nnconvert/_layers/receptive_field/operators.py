@@ -115,9 +115,8 @@ def _pad(track: Track, passage: Passage) -> Track:
     pads, axes = passage.numbers("pads", 1, ()), passage.axes(3)
     if axes is not None and track.axis not in axes:
         return track
-    if not pads or axes is None:
-        return _if_untouched(track, passage)
-    before = pads[axes.index(track.axis)]
+    growth = passage.after[track.axis] - passage.before[track.axis]
+    before = pads[axes.index(track.axis)] if pads and axes else growth // 2  # computed pads are 'same' padding
     return track.moved(lambda reach: reach.windowed(1, 1, before)) if before else track
 
 
@@ -134,7 +133,8 @@ def _slice(track: Track, passage: Passage) -> Track:
 
 
 def _if_untouched(track: Track, passage: Passage) -> Track:
-    return track if passage.before[track.axis] == passage.after[track.axis] else track.lost()
+    keeps_size = passage.before[track.axis] == passage.after[track.axis]
+    return track if keeps_size or not track.in_order else track.lost()
 
 
 def _transpose(track: Track, passage: Passage) -> Track:

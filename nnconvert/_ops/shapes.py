@@ -1,0 +1,151 @@
+"""Shapes, work and receptive fields through a whole model."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
+
+from nnconvert._errors import UnsupportedError, UsageError, blaming
+from nnconvert._frontends.input_shape import lower_or_guess, lower_with_guess
+from nnconvert._frontends.input_shape.fitting import FittingSizes, fitting_sizes
+from nnconvert._frontends.input_shape.guess import guess_free_axes
+from nnconvert._frontends.input_shape.trials import Lowering, shapes_of
+from nnconvert._frontends.lower import exportable_parts, lower
+from nnconvert._layers.errors import NeedsCodeError
+from nnconvert._layers.receptive_field import trace
+from nnconvert._layers.receptive_field.operators import Track
+from nnconvert._layers.window import Pads
+from nnconvert._model.checkpoint import Checkpoint
+from nnconvert._model.graph import Graph, Layer
+from nnconvert._model.module import join
+from nnconvert._model.tensor import Shape
+from nnconvert._ops.open import Model, as_checkpoint
+from nnconvert._wording import listing, shape_text
+
+
+@dataclass(frozen=True)
+class LayerShapes:
+    """One run of a layer. The last two fields count cells of the model's input, on each of its spatial axes."""
+
+    name: str
+    type: str
+    outputs: list[Shape]
+    pads: tuple[Pads, ...] | None
+    parameters: int  # a shared tensor counts where it is first used
+    multiply_adds: int
+    total_stride: tuple[int | float | None, ...]  # None once positions are gone
+    receptive_field: tuple[int | str | None, ...]  # 'all' for the whole axis at any size; None if unknown
+
+
+@dataclass(frozen=True)
+class ModelShapes:
+    inputs: list[Shape]
+    outputs: list[Shape]
+    spatial_axes: list[int]  # of the input
+    layers: list[LayerShapes]
+    parameters: int
+    multiply_adds: int  # for the whole batch
+    fits: list[FittingSizes]
+    notes: list[str]
+
+
+def shapes(model: Model, input_shapes: Sequence[Sequence[int]] | None = None) -> ModelShapes:
+    """Follows an input through a model's layers, without running it.
+
+    `input_shapes` holds each input's whole shape, batch included; by default they are worked out from the layers.
+    A shape that does not fit raises UsageError, which names the layer where it breaks.
+    """
+    checkpoint, typed = as_checkpoint(model), _checked(input_shapes or ())
+    with blaming(checkpoint.path):
+        graph, lowering = (_onnx_graph if checkpoint.format == "onnx" else _layer_graph)(checkpoint, typed)
+        fits = fitting_sizes(lowering, graph) if lowering else []
+    spatial, tracks = trace(graph)
+    counted: set[Hashable] = set()
+    layers = [_describe(layer, spatial, tracks, counted) for layer in graph.layers]
+    return ModelShapes(
+        inputs=list(shapes_of(graph)),
+        outputs=[port.shape for port in graph.outputs],
+        spatial_axes=spatial,
+        layers=layers,
+        parameters=sum(layer.parameters for layer in layers),
+        multiply_adds=sum(layer.multiply_adds for layer in layers),
+        fits=fits,
+        notes=graph.notes,
+    )
+
+
+def _checked(input_shapes: Sequence[Sequence[int]]) -> list[Shape]:
+    for shape in input_shapes:
+        if not isinstance(shape, Sequence) or min(shape, default=1) < 1:
+            raise UsageError(f"an input shape is a list of sizes from 1 up, such as [1, 3, 224, 224], not {shape}.")
+    return [tuple(shape) for shape in input_shapes]
+
+
+def _layer_graph(checkpoint: Checkpoint, typed: list[Shape]) -> tuple[Graph, Lowering | None]:
+    try:
+        return lower_with_guess(checkpoint, typed), partial(lower, checkpoint)
+    except NeedsCodeError as error:
+        raise UnsupportedError(f"{error.args[0]}\n{_way_forward(checkpoint)}") from None
+
+
+def _way_forward(checkpoint: Checkpoint) -> str:
+    is_program = checkpoint.module.framework == "torchscript"
+    code = "--trust-code" if is_program else "--model FILE.py:CLASS"
+    ways = [
+        "Export it with its code, then follow the ONNX file:",
+        f"  nnconvert export {checkpoint.path} {code} --input-shape 1,3,224,224 -o model.onnx",
+        "  nnconvert shapes model.onnx",
+    ]
+    if parts := [join(checkpoint.part or "", part) for part in exportable_parts(checkpoint.module)]:
+        ways.append(f"These parts need no code, and --module NAME shows one: {listing(parts)}")
+    return "\n".join(ways)
+
+
+def _onnx_graph(checkpoint: Checkpoint, typed: list[Shape]) -> tuple[Graph, Lowering | None]:
+    from nnconvert._formats.onnx_proto import declared_port, read_proto
+    from nnconvert._frontends.onnx import OnnxLowering
+    from nnconvert._frontends.onnx.inference import LARGEST_VALUE
+
+    if checkpoint.part:
+        raise UsageError("an ONNX graph has no sub-modules to follow on their own. Leave out --module.")
+    large = {name: tensor for name, tensor in checkpoint.tensors.items() if tensor.numel > LARGEST_VALUE}
+    model, weights = read_proto(checkpoint.contents.files[0], large)
+    stored = {*weights, *(tensor.name for tensor in model.graph.initializer)}
+    declared = [declared_port(value) for value in model.graph.input if value.name not in stored]
+    lowering = OnnxLowering(model, weights, declared)
+    is_fixed = all(isinstance(axis, int) for port in declared for axis in port.axes[1:])
+    own = [port.shape for port in declared] if is_fixed else []
+    graph = lower_or_guess(lowering, typed or own, lambda: guess_free_axes(lowering, declared))
+    for port in graph.inputs:
+        stated = zip(port.axes, port.shape, strict=False)
+        if len(port.axes) != len(port.shape) or any(isinstance(axis, int) and axis != size for axis, size in stated):
+            graph.notes.append(
+                f"The file declares {port.name} as {shape_text(axis or '?' for axis in port.axes)}, "
+                f"so a runtime would refuse {shape_text(port.shape)}."
+            )
+    return graph, None if is_fixed else lowering
+
+
+def _describe(
+    layer: Layer, spatial: list[int], tracks: Mapping[str, Mapping[int, Track]], counted: set[Hashable]
+) -> LayerShapes:
+    modules = [module for _, module in layer.module.named_modules()]
+    sizes = {tensor.place: tensor.numel for module in modules for tensor in module.parameters.values()}
+    parameters = sum(size for place, size in sizes.items() if place not in counted)
+    counted.update(sizes)
+    found = tracks.get(layer.outputs[0].name, {}) if layer.outputs else {}
+    axes = [found.get(axis, Track()) for axis in spatial]
+    return LayerShapes(
+        name=layer.name,
+        type=layer.module.type,
+        outputs=[port.shape for port in layer.outputs],
+        pads=layer.window and layer.window.pads,
+        parameters=parameters,
+        multiply_adds=layer.multiply_adds,
+        total_stride=tuple(track.reach and _number(track.reach.stride) for track in axes),
+        receptive_field=tuple("all" if track.sees_all else track.reach and track.reach.size for track in axes),
+    )
+
+
+def _number(fraction: Fraction) -> int | float:
+    return int(fraction) if fraction.denominator == 1 else float(fraction)
