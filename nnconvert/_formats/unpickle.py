@@ -14,7 +14,8 @@ from nnconvert._formats.budget import Budget
 from nnconvert._model.record import Record, Reference
 
 _U8, _U16, _U32, _U64, _I32, _F64 = map(Struct, ("<B", "<H", "<I", "<Q", "<i", ">d"))
-_BATCH, _OPCODES_AN_OBJECT, _SETUP_COST = 96, 3, 30
+# Opcodes are charged to the budget in batches. These prices make it run out within a few seconds.
+_BATCH, _BATCH_COST, _SETUP_COST = 100, 50, 30
 _LARGE_BYTES = 4096
 _TEXT_BOOLEANS = {b"00": False, b"01": True}
 
@@ -57,7 +58,7 @@ class Unpickler:
             while True:
                 for _ in range(_BATCH):
                     position = by_opcode[data[position]](position + 1)
-                self.budget.spend(_BATCH // _OPCODES_AN_OBJECT)
+                self.budget.spend(_BATCH_COST)
         except _StopError:
             self.budget.spend(1)
             self.memo.clear()
@@ -214,6 +215,7 @@ class Unpickler:
         list.extend(target.elements if type(target) is Record else target, items)
 
     def fill(self, target: Any, items: list[Any]) -> object:
+        self.budget.spend(2)
         pairs = zip(self.budget.keys(items[::2]), items[1::2], strict=True)
         dict.update(target.items if type(target) is Record else target, pairs)
         return target

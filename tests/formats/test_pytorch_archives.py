@@ -9,6 +9,7 @@ import shutil
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+import torch.package
 from torch import nn
 
 from nnconvert._errors import NnconvertError, UnreadableError
@@ -138,6 +139,13 @@ def test_a_lost_file_of_a_distributed_checkpoint_is_named(lost, problem, tmp_pat
     (folder / lost).unlink()
     with pytest.raises(UnreadableError, match=problem):
         read_contents(folder)
+
+
+def test_a_package_is_named(tmp_path):
+    with torch.package.PackageExporter(tmp_path / "m") as package:
+        package.save_text("notes", "a.txt", "")
+    with pytest.raises(NnconvertError, match="PackageImporter"):
+        read_contents(tmp_path / "m")
 
 
 def test_one_shard_points_to_its_folder(files):

@@ -68,6 +68,26 @@ def test_a_child_that_is_pickled_before_its_parent_keeps_its_place(tmp_path):
     assert list(child.parameters) == ["weight", "bias"]
 
 
+def test_a_traced_fx_module(tmp_path):
+    traced = torch.fx.symbolic_trace(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)))
+    torch.save(traced, tmp_path / "m")
+    checkpoint = open_checkpoint(tmp_path / "m")
+    assert_same_state(checkpoint.tensors, traced.state_dict())
+    assert (checkpoint.module.type, checkpoint.module.source) == ("GraphModule", traced.code)
+
+
+class OwnState(nn.Linear):
+    def __getstate__(self):
+        return {"matrix": self.weight, "inner": [nn.PReLU()]}
+
+
+def test_a_child_that_pickles_itself_its_own_way_loses_no_tensor(tmp_path):
+    model = nn.Sequential(OwnState(2, 2))
+    torch.save(model, tmp_path / "m")
+    wanted = {"0.matrix": model[0].weight, "0.inner.0.weight": nn.PReLU().weight}
+    assert_same_state(open_checkpoint(tmp_path / "m").tensors, wanted)
+
+
 def test_a_module_inside_itself_is_cut(tmp_path):
     model = nn.Sequential(nn.Linear(2, 2))
     model[0].parent = model

@@ -13,6 +13,7 @@ from nnconvert._errors import UnreadableError, UnsupportedError
 from nnconvert._formats.detect import read_contents
 from nnconvert._model.cast import dequantized
 from nnconvert._model.dtype import DTYPES
+from nnconvert._model.source import CHUNK_BYTES
 from nnconvert._model.storage import FileStorage
 from nnconvert._model.tensor import Tensor, find_ties
 from tests.mutations import assert_survives_mutations
@@ -113,6 +114,8 @@ def test_sparse_tensors_read_as_dense(tmp_path):
 def test_sparse_sizes_and_indices_are_checked(tmp_path):
     with pytest.raises(UnreadableError, match="limit"):
         saved(torch.sparse_coo_tensor([[0], [0]], [1.0], (1 << 20, 1 << 20)), tmp_path / "m")
+    wide = torch.sparse_coo_tensor(torch.empty(1, 0), torch.empty(0, 1 << 30), (2, 1 << 30))
+    assert len(next(saved(wide, tmp_path / "m").root.chunks())) == CHUNK_BYTES
     outside = torch.sparse_coo_tensor([[5]], [1.0], (3,), check_invariants=False)
     with pytest.raises(UnreadableError, match="indices do not fit"):
         saved(outside, tmp_path / "m").root.read()
@@ -146,6 +149,15 @@ def test_a_big_endian_zip_is_swapped_as_torch_swaps_it(tmp_path):
     theirs = torch.load(path)
     assert theirs["torch.int16"][0] == 256
     assert_same_state(read_contents(path).root, theirs)
+
+
+class EarlyEmptyTensor:
+    def __reduce__(self):
+        return torch._utils._rebuild_tensor, (torch.empty(0).storage(), 0, (), ())
+
+
+def test_before_scalars_a_tensor_without_axes_was_empty(tmp_path):
+    assert saved(EarlyEmptyTensor(), tmp_path / "m", **LEGACY).root.shape == (0,)
 
 
 class Tagged(torch.Tensor):

@@ -3,7 +3,7 @@
 from functools import partial
 from pathlib import Path
 
-from nnconvert._errors import UnreadableError, UsageError
+from nnconvert._errors import UnreadableError, UnsupportedError, UsageError
 from nnconvert._formats.neighbours import neighbour
 from nnconvert._formats.pytorch.archive import MAIN_RECORDS, Archive
 from nnconvert._formats.pytorch.stream import file_stream
@@ -14,13 +14,19 @@ from nnconvert._model.source import Source
 from nnconvert._model.storage import FileStorage
 
 _DISTRIBUTED_INDEX = ".metadata"
+_RECORD_PATTERNS = (
+    *("*version", "byteorder", "constants.pkl", "attributes.pkl", "serialized_*"),
+    *(f"{name}/**/*" for name in (".data", "data", "code", "constants", "tensors", "models")),
+)
 
 
 def read_zipped(source: Source) -> Contents | None:
     if source.shown_as.suffix == ".distcp":  # many zips in a row, and nothing to tell them by
         raise UsageError("this is one shard of a distributed checkpoint. Name its folder instead.")
-    archive = Archive.of_zip(source, read_zip(source) or {})
-    return _read_archive(archive)
+    members = read_zip(source) or {}
+    if any(name.endswith("/.data/extern_modules") for name in members):
+        raise UnsupportedError("this is a torch.package archive. Load it with PackageImporter, and save a state dict.")
+    return _read_archive(Archive.of_zip(source, members))
 
 
 def read_directory(folder: Path) -> Contents | None:
@@ -34,10 +40,12 @@ def read_directory(folder: Path) -> Contents | None:
 
 
 def _read_unzipped(folder: Path) -> Contents | None:
+    """Looks only where records lie: a data.pkl and a data folder may as well be someone's data set."""
     main = next((name for name in MAIN_RECORDS if (folder / name).is_file()), None)
-    if main is None or not any((folder / name).exists() for name in ("data", "version")):
+    if main is None or not any((folder / name).is_file() for name in ("version", ".data/version", "data/0")):
         return None
-    names = [main, *sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())]
+    paths = sorted(path for pattern in _RECORD_PATTERNS for path in folder.glob(pattern) if path.is_file())
+    names = [main, *(path.relative_to(folder).as_posix() for path in paths)]
     sources = {name: Source(neighbour(folder, name)) for name in names}
     records = {name: FileStorage(source, 0, source.size) for name, source in sources.items()}
     contents = _read_archive(Archive(sources[main], records))
@@ -47,8 +55,8 @@ def _read_unzipped(folder: Path) -> Contents | None:
 
 
 def read_pickle(source: Source) -> Contents | None:
-    if source.path.name == "data.pkl" and source.path.with_name("data").is_dir():
-        return _read_unzipped(source.path.parent)
+    if source.path.name == "data.pkl" and (unzipped := _read_unzipped(source.path.parent)):
+        return unzipped
     archive = Archive(source, {})  # a data.pkl on its own can still be listed
     with file_stream(archive.objects, source) as stream:
         root = stream.load(partial(archive.resolve, "data/"))

@@ -7,17 +7,19 @@ import numpy as np
 
 from nnconvert import _limits
 from nnconvert._errors import damaged
-from nnconvert._model.arrays import Array, array_bytes, to_array
+from nnconvert._model.arrays import Array, array_bytes, numpy_dtype, to_array
 from nnconvert._model.source import CHUNK_BYTES
 from nnconvert._model.storage import Bytes
 from nnconvert._model.tensor import Shape, Tensor
 
 
 def dense_chunks(layout: str, parts: tuple[Tensor, ...], shape: Shape) -> Iterator[Bytes]:
+    if not parts[-1].numel:
+        return _scatter(np.zeros(0, np.int64), np.zeros(0, numpy_dtype(parts[-1].dtype)), math.prod(shape))
     for part in parts:  # they are read whole, and zero strides can inflate them
         _limits.INFLATED_BYTES.check(part.nbytes - (part.storage.nbytes if part.storage else 0))
-    arrays = [to_array(part) for part in parts]
     try:
+        arrays = [to_array(part) for part in parts]
         coordinates, values = arrays if layout == "sparse_coo" else _as_coordinates(layout, *arrays)
         if values.shape != (coordinates.shape[1], *shape[len(coordinates) :]):
             raise ValueError("one value for each index")
@@ -29,7 +31,7 @@ def dense_chunks(layout: str, parts: tuple[Tensor, ...], shape: Shape) -> Iterat
 
 
 def _flat_indices(coordinates: Array, shape: Shape) -> Array:
-    if not shape or not coordinates.size:
+    if not shape:
         return np.zeros(coordinates.shape[1], np.int64)
     return np.asarray(np.ravel_multi_index(tuple(coordinates), shape))
 

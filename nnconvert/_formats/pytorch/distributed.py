@@ -13,6 +13,7 @@ from nnconvert._formats.neighbours import neighbour
 from nnconvert._formats.pytorch.archive import Archive
 from nnconvert._formats.pytorch.objects import Objects
 from nnconvert._formats.pytorch.tensors import named_dtype
+from nnconvert._formats.zip_archive import LOCAL_MAGIC
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.dtype import DType
 from nnconvert._model.source import Source
@@ -68,6 +69,10 @@ def _range(index: Source, info: dict[str, Any], shards: dict[str, Source]) -> _R
         if not os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on an over-long name
             raise UnreadableError(f"its shard {name} is missing. Copy every rank's files into the folder.")
         shards[name] = Source(path, index.shown_as.parent / name)
+        if not shards[name].head.startswith(LOCAL_MAGIC) and shards[name].size:
+            raise UnreadableError(
+                f"its shard {name} is damaged, or was not saved in the default way. Convert it with dcp_to_torch_save."
+            )
     shards[name].require(start, length, "a tensor's data")
     return _Range(shards[name], start, length)
 

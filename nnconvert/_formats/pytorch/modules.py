@@ -1,6 +1,5 @@
 """Pickled `nn.Module` objects as Modules."""
 
-import re
 from typing import Any
 
 from nnconvert import _limits
@@ -10,8 +9,8 @@ from nnconvert._formats.pytorch.packed import packed_weights
 from nnconvert._model.module import Module
 from nnconvert._model.record import Record, Reference
 from nnconvert._model.tensor import Tensor
+from nnconvert._model.walk import members, walk
 
-_QUANTIZED_CONV = re.compile(r"torch\..*quantized.*\.Conv\w+")
 _TABLES = ("_parameters", "_buffers", "_modules")
 
 
@@ -33,13 +32,20 @@ class ModuleMaker:
 
     def begin(self, record: Record, state: Any) -> Module | None:
         """The Module that `record` turns out to be. References made before now keep the empty record."""
-        if type(state) is tuple and _QUANTIZED_CONV.fullmatch(record.class_name):
+        if type(state) is tuple and _is_quantized(record.class_name) and "Conv" in record.class_name:
             record.state = state
             return self._opaque(record)
         if type(state) is not dict or not all(table in state for table in _TABLES):
             return None
         source = self._sources.get(record.maker) if isinstance(record.maker, Reference) else None
         return self.add(record, Module(_class_name(record), "pytorch", source=source), state)
+
+    def graph_module(self, state: dict[str, Any], _imports: str) -> Module | None:
+        """torch.fx passes a traced module's attributes, its generated code among them, to a function."""
+        module = self.begin(Record(Reference("torch.fx.graph_module", "GraphModule")), state)
+        if module and isinstance(code := state.get("_code"), str):
+            module.source = code
+        return module
 
     def add(self, record: Record, module: Module, state: dict[Any, Any]) -> Module:
         self._by_record[record] = module
@@ -69,7 +75,7 @@ class ModuleMaker:
             (module.buffers if isinstance(value, Tensor) and name not in transient else module.attributes)[name] = value
         for name, value in children.items():
             self._adopt(module, name, value)
-        if "quantized" in module.class_name:
+        if _is_quantized(module.class_name):
             module.parameters |= packed_weights(module.attributes, self._budget)
         module.options = shown_options(module)
         self._ancestors.remove(module)
@@ -86,9 +92,17 @@ class ModuleMaker:
             parent.children[name] = child
 
     def _opaque(self, record: Record) -> Module:
-        """A child whose class pickles itself in a way of its own."""
-        state = {"state": record.state, "args": record.args, **{table: {} for table in _TABLES}}
+        """A module that pickles itself in a way of its own. What it holds is named by its place in that."""
+        state: dict[str, Any] = {"state": record.state, **{table: {} for table in _TABLES}}
+        for place in () if _is_quantized(record.class_name) else walk(record):
+            self._budget.spend(1 + len(members(place.value)))
+            if isinstance(place.value, Tensor | Module):
+                state["_buffers" if isinstance(place.value, Tensor) else "_modules"][place.key] = place.value
         return self.add(record, Module(_class_name(record), "pytorch"), state)
+
+
+def _is_quantized(class_name: str) -> bool:
+    return class_name.startswith("torch.") and ".quantized." in class_name
 
 
 def _table(table: Any) -> dict[str, Any]:

@@ -55,6 +55,7 @@ class Objects:
             "copyreg.__newobj__": lambda maker, *args: self._record(maker, args),
             "dill._dill._load_type": self._dill_type,
             "dill._dill._create_array": self._dill_array,
+            "torch.fx.graph_module.reduce_graph_module": self.modules.graph_module,
             "torch.jit._pickle.restore_type_tag": lambda value, _: value,
             "torch.tensor._rebuild_from_type": self._subclass,
             "torch._tensor._rebuild_from_type": self._subclass,

@@ -1,14 +1,13 @@
 """The first format of torch.save: a tar of `storages`, `tensors` and `pickle`."""
 
 import tarfile
-from typing import Any
 
 from nnconvert import _limits
 from nnconvert._errors import damaged, truncated
 from nnconvert._formats.pytorch.legacy import load_from_bytes
 from nnconvert._formats.pytorch.objects import Objects
 from nnconvert._formats.pytorch.stream import Stream, file_stream
-from nnconvert._formats.pytorch.tensors import storage_dtype, view
+from nnconvert._formats.pytorch.tensors import early_tensor, storage_dtype, view
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.source import Source
 from nnconvert._model.storage import FileStorage, MemoryStorage
@@ -62,9 +61,7 @@ def _read_storages(source: Source, stream: Stream) -> dict[int, Tensor]:
         dtype, count = storage_dtype(kind), stream.integer()
         storage = FileStorage(source, stream.skip(count * dtype.itemsize), count * dtype.itemsize)
         storages[int(key)] = Tensor(dtype, (count,), storage, device=device)
-    views: Any = stream.load()
-    _limits.TENSORS.check(len(views))
-    for key, whole, offset, count in views:
+    for key, whole, offset, count in stream.load():
         storages[int(key)] = view(storages[int(whole)], offset, (count,), (1,))
     return storages
 
@@ -78,9 +75,10 @@ def _read_tensors(stream: Stream, storages: dict[int, Tensor]) -> dict[int, Tens
         stream.skip(4)  # the rank was written as 8 bytes of a 4-byte variable
         size, stride = ([stream.integer() for _ in range(rank)] for _ in range(2))
         offset = stream.integer()
-        if rank:
-            tensors[int(key)] = view(storages[int(storage_key)], offset, size, stride)
-        else:  # before scalars existed, no axes meant no elements
+        if storage_key is None:
             dtype = storage_dtype(kind._replace(name=kind.name.replace("Tensor", "Storage")))
-            tensors[int(key)] = Tensor(dtype, (0,), MemoryStorage(b""), device="cpu")
+            base = Tensor(dtype, (0,), MemoryStorage(b""), device="cpu")
+        else:
+            base = storages[int(storage_key)]
+        tensors[int(key)] = early_tensor(base, offset, size, stride)
     return tensors

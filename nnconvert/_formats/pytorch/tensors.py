@@ -40,6 +40,11 @@ def view(base: Tensor, offset: int, size: Any, stride: Any, dtype: DType | None 
     )
 
 
+def early_tensor(base: Tensor, offset: int, size: Any, stride: Any) -> Tensor:
+    """Before 0.4 there were no scalars, and a tensor without axes was an empty one."""
+    return view(base, offset, size, stride) if size else view(base, 0, (0,), (1,))
+
+
 def _tensor_v2(
     base: Tensor, offset: int, size: Any, stride: Any, _grad: Any, _hooks: Any = None, flags: Any = None
 ) -> Tensor:
@@ -144,7 +149,7 @@ _PARAMETER, _VARIABLE = VARIABLES = (
     Reference("torch.autograd.variable", "Variable"),
 )
 _REBUILDERS: dict[str, Callable[..., Any]] = {
-    "_rebuild_tensor": view,
+    "_rebuild_tensor": early_tensor,
     "_rebuild_tensor_v2": _tensor_v2,
     "_rebuild_tensor_v3": _tensor_v3,
     "_rebuild_qtensor": _quantized,
