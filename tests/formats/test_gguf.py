@@ -8,6 +8,7 @@ import pytest
 from nnconvert._errors import UnreadableError, UnsupportedError
 from nnconvert._model.arrays import to_array
 from nnconvert._ops.open import open_checkpoint
+from tests.mutations import assert_survives_mutations
 
 MATRIX = np.arange(6, dtype="float32").reshape(2, 3)
 
@@ -101,6 +102,10 @@ def test_version_2_is_read_and_version_1_is_named(small):
 def test_one_part_of_a_split_model_says_so(tmp_path):
     path = write(tmp_path / "part.gguf", lambda writer: writer.add_uint16("split.count", 3))
     assert "3 parts" in open_checkpoint(path).contents.notes[0]
+
+
+def test_any_damage_gives_a_result_or_our_error(small, tmp_path):
+    assert_survives_mutations(small, tmp_path, rounds=200)
 
 
 def test_a_file_cut_anywhere_says_so(small):

@@ -14,6 +14,7 @@ from nnconvert._model.source import Source
 from nnconvert._model.storage import FileStorage
 from nnconvert._ops.open import open_checkpoint
 from tests.cases import Case, cases
+from tests.mutations import assert_survives_mutations
 from tests.torch7_files import Function, Instance, Storage, Table, View, graph, layer, node, save
 
 DTYPES = ["uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"]
@@ -134,7 +135,7 @@ def test_children_go_by_the_users_names_unless_ambiguous(round_trip):
 
 def test_weights_scratch_and_options(round_trip):
     fields = {"weight": ONES, "gradWeight": ONES, "gate": ONES, "gradGate": ONES, "finput": ONES, "bias": np.zeros(0)}
-    module = round_trip(layer("my.Layer", **fields, kW=3, kH=5, _cache=1, iwidth=9, p=0.5))
+    module = round_trip(layer("my.Layer", **fields, kW=3, kH=5, _cache=1, iwidth=9, inplace=False, p=0.5))
     assert list(module.parameters) == ["weight", "gate"]
     assert {"gradWeight", "finput", "kW"} <= module.attributes.keys()
     assert module.options == {"kernel": [5, 3], "p": 0.5}
@@ -195,6 +196,11 @@ def test_a_file_cut_anywhere_says_so(tmp_path, name):
     for length in [16, len(data) - 1, *random.Random(0).sample(range(16, len(data)), 40)]:
         with pytest.raises(UnreadableError, match="cut off"):
             read_bytes(tmp_path, data[:length])
+
+
+@pytest.mark.parametrize("name", ["function-old-tag-7", "tensor-views-in-a-list", "tensors-of-each-type-ascii"])
+def test_any_damage_gives_a_result_or_our_error(tmp_path, name):
+    assert_survives_mutations(Case(f"torch7/{name}").file, tmp_path)
 
 
 def test_damage_is_named(tmp_path):

@@ -186,6 +186,7 @@ CASES = {
     ),
     "squeeze keeps a batch": (sequential(layer("Unsqueeze", pos=2), layer("Squeeze")), ROWS, lambda x: x),
     "view folds rows into the batch": (layer("View", size=(49,), numInputDims=3), IMAGES, lambda x: x.view(-1, 49)),
+    "view parts one image": (layer("View", size=(98,), numInputDims=3), IMAGES[0], lambda x: x.view(2, 98)),
     "view of -1 flattens the batch": (layer("View", size=(-1,)), IMAGES, lambda x: x.flatten()),
     "reshape of one sample": (layer("Reshape", size=(4, 49)), IMAGES[0], lambda x: x.view(4, 49)),
     "depth concat centres": (

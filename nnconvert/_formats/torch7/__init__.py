@@ -26,6 +26,6 @@ def read(source: Source) -> Contents | None:
         "torch7-ascii" if is_text else "torch7",
         build_tree(parsed),
         [source.shown_as],
-        writer="Torch7 with 4-byte longs" if parsed.long_bytes == 4 else "Torch7",
+        writer="Torch7 with 4-byte longs" if parsed.long_bytes == 4 else None,
         references=sorted({record.class_name for record in parsed.records}),
     )

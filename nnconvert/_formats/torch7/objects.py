@@ -20,6 +20,8 @@ _NIL, _NUMBER, _STRING, _TABLE, _INSTANCE, _BOOLEAN, _UNINDEXED_FUNCTION, _OLD_F
 _TENSOR_CLASS = re.compile(r"torch\.(Cuda)?(Byte|Char|Short|Int|Long|Half|Float|Double|(?<=Cuda))(Tensor|Storage)")
 # These classes write one more object before their fields, from the given version on.
 _HEADED_SINCE = {"nn.DataParallelTable": 2, "nn.GPU": 0}
+# Against the limit, a table or an instance counts for as many plain values as take the same time to read.
+_COST_OF_A_BODY = 6
 _TRAILING_BYTES = 4  # a serialised string's terminator, or an editor's empty line
 
 # Fills an object: it yields for each object inside, is sent that object, and returns its own.
@@ -105,6 +107,7 @@ class _Parser:
         if tag == _NIL:
             return None
         if tag == _UNINDEXED_FUNCTION:
+            self._count(_COST_OF_A_BODY)
             return self._function(None)
         if tag not in (_TABLE, _INSTANCE, _OLD_FUNCTION, _FUNCTION):
             after = f", after the start of a {self._latest_class}" if self._latest_class else ""
@@ -112,6 +115,7 @@ class _Parser:
         index = self.stream.integer()
         if index in self._known:
             return self._known[index]
+        self._count(_COST_OF_A_BODY)
         if tag == _INSTANCE:
             return self._instance(index)
         return self._table(index) if tag == _TABLE else self._function(index)
@@ -127,6 +131,9 @@ class _Parser:
     def _expect(self, objects: int) -> None:
         if self._size(objects) > self.stream.cursor.remaining:
             raise truncated("a table")
+        self._count(objects)
+
+    def _count(self, objects: int) -> None:
         self._declared += objects
         _limits.RECORDS.check(self._declared)
 
@@ -143,7 +150,6 @@ class _Parser:
             table[key if type(key) in (str, int, float) else _stand_in(key, position)] = yield
 
     def _record(self, class_name: str, index: int | None) -> Record:
-        self._expect(1)
         package, _, name = class_name.rpartition(".")
         record = Record(Reference(package, name))
         self._parsed.records.append(record)
@@ -221,7 +227,7 @@ class _Parser:
         """On its own, a short LongStorage is Torch7's way to write a size, and stands as a list of ints."""
         count = self._size(self.stream.longs(1)[0])
         whole = self._storages[index] = Tensor(dtype, (count,), self.stream.storage(dtype, count), device=device)
-        _limits.TENSORS.check(len(self._storages))
+        self._count(_COST_OF_A_BODY)
         is_size = dtype == INT64 and count <= _limits.RANK.most
         self._known[index] = list(struct.unpack(f"<{count}q", whole.read())) if is_size else whole
 

@@ -12,6 +12,10 @@ _NOT_SETTINGS = frozenset(
         "output_offset", "weight_offset", "bias_offset", "extraBufferSizeInBytes", "prev_batch_size", "prev_N",
     }
 )  # fmt: skip
+_GOES_WITHOUT_SAYING = {
+    "inplace": False, "ceil_mode": False, "stochastic_inference": False, "sizeAverage": False, "groups": 1,
+    "affine": True, "divide": True, "count_include_pad": True, "squeeze": True, "v2": True, "threshold": 0, "val": 0,
+}  # fmt: skip
 _LONGEST_LIST = 8
 _LONGEST_TEXT = 80
 
@@ -20,7 +24,10 @@ def options_of(fields: dict[str, Any]) -> dict[str, Any]:
     settings = {
         name: value
         for name, value in sorted(fields.items())
-        if not name.startswith("_") and name not in _NOT_SETTINGS and _is_plain(value)
+        if not name.startswith("_")
+        and name not in _NOT_SETTINGS
+        and _is_plain(value)
+        and value != _GOES_WITHOUT_SAYING.get(name)
     }
     if "modules" in fields:
         settings.pop("size", None)  # Concat's last output size

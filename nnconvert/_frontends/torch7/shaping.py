@@ -29,17 +29,18 @@ def _view(c: Call, x: Value) -> Value:
     size, leading = c.sizes("size"), x.shape[: c.leading_axes(x)]
     if -1 in size:
         return _viewed(c, x, (product(leading), *size) if leading else size)
-    elements, viewed = math.prod(size), product(x.shape[len(leading) :])
-    if not leading and sample(viewed) == elements:
+    elements, viewed = math.prod(size), sample(product(x.shape[len(leading) :]))
+    if not leading and viewed == elements:
         _note_dropped_batch(c, x)
         return _viewed(c, x, size)
-    if not leading and x.rank > 1:
-        leading, viewed = x.shape[:1], product(x.shape[1:])
-        _note_kept_batch(c, x)
-    if sample(viewed) != elements and sample(viewed if c.has("numInputDims") else product(x.shape)) % elements == 0:
+    batch = leading or (x.shape[:1] if x.rank > 1 else ())
+    one_sample = product(x.shape[len(batch) :])
+    if sample(one_sample) != elements and viewed % elements == 0:
         return _viewed(c, x, (-1, *size))
-    expect.count(c.b, x, viewed, elements)
-    return _viewed(c, x, (product(leading), *size))
+    if not leading:
+        _note_kept_batch(c, x)
+    expect.count(c.b, x, one_sample, elements)
+    return _viewed(c, x, (product(batch), *size))
 
 
 def _note_dropped_batch(c: Call, x: Value) -> None:
