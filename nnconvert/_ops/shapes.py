@@ -83,9 +83,12 @@ def _checked(input_shapes: Sequence[Sequence[int]]) -> list[Shape]:
 
 def _layer_graph(checkpoint: Checkpoint, typed: list[Shape]) -> tuple[Graph, Lowering | None]:
     try:
-        return lower_with_guess(checkpoint, typed), partial(lower, checkpoint)
+        graph = lower_with_guess(checkpoint, typed)
     except NeedsCodeError as error:
         raise UnsupportedError(f"{error.args[0]}\n{_way_forward(checkpoint)}") from None
+    about_an_export = lower(checkpoint, shapes_of(graph)).notes
+    graph.notes = [note for note in graph.notes if note not in about_an_export]
+    return graph, partial(lower, checkpoint)
 
 
 def _way_forward(checkpoint: Checkpoint) -> str:

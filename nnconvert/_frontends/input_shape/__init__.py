@@ -23,7 +23,10 @@ def lower_with_guess(
     """A guess is said to be one in the graph's notes. A misfit names its layer, and a shape that would fit."""
     lowering = partial(lower, checkpoint, opset=opset, dtype=dtype)
     with blaming(checkpoint.path):
-        return lower_or_guess(lowering, input_shapes, lambda: guess(lowering, cached_shapes(checkpoint)))
+        graph = lower_or_guess(lowering, input_shapes, lambda: guess(lowering, cached_shapes(checkpoint)))
+    if not _has_batch(graph) and (batched := _with_batch(lowering, shapes_of(graph))) and _has_batch(batched):
+        graph.notes.insert(0, f"The input is taken as one sample with no batch axis. For batches: {_options(batched)}")
+    return graph
 
 
 def lower_or_guess(
@@ -48,11 +51,19 @@ def lower_or_guess(
 
 
 def _advice(lowering: Lowering, typed: Sequence[Shape], find_fit: Callable[[], Graph | None]) -> str:
-    if graph := attempt(lowering, tuple((1, *shape) for shape in typed)):
+    if graph := _with_batch(lowering, typed):
         return f"The batch axis is missing: give {_options(graph)}."
     if graph := find_fit():
         return f"{_options(graph)} would fit{_others(lowering, graph)}."
     return "Give an --input-shape that fits, with its batch axis, once for each input."
+
+
+def _has_batch(graph: Graph) -> bool:
+    return "batch" in graph.inputs[0].axes
+
+
+def _with_batch(lowering: Lowering, shapes: Sequence[Shape]) -> Graph | None:
+    return attempt(lowering, tuple((1, *shape) for shape in shapes))
 
 
 def _options(graph: Graph) -> str:

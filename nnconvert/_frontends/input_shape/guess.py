@@ -11,6 +11,7 @@ from nnconvert._model.graph import Graph, Port
 from nnconvert._model.tensor import Shape
 
 _USUAL_CHANNELS = 3
+_SMALLEST_IMAGE = 8
 # VGG-16's largest layer has 3 million values. A model that enlarges its input gets a smaller one.
 _MOST_VALUES_IN_A_LAYER = 1 << 23
 
@@ -20,7 +21,7 @@ def guess(lowering: Lowering, hints: Sequence[Shapes] = ()) -> Graph | None:
     for wanted in (_keeping_the_batch(lowering), lowering):
         for start in (*hints, (usual_shape(2),)):
             if shapes := find_shapes(wanted, start):
-                return _with_one_sample(lowering, _with_usual_sizes(wanted, lowering(shapes)))
+                return _with_one_sample(lowering, _with_usual_sizes(wanted, _as_image(wanted, lowering(shapes))))
     return None
 
 
@@ -57,6 +58,17 @@ def _keeping_the_batch(lowering: Lowering) -> Lowering:
         raise ShapeError(f"{shapes} loses its batch axis", "", output, wanted, len(graph.layers))
 
     return lower
+
+
+def _as_image(lowering: Lowering, graph: Graph) -> Graph:
+    """A model that starts by flattening 784 values was made for [1, 28, 28]."""
+    (batch, *sizes), *others = shapes_of(graph)
+    if len(sizes) == 1 and graph.layers and graph.layers[0].module.type == "Flatten":
+        for channels in (1, _USUAL_CHANNELS):
+            side = math.isqrt(sizes[0] // channels)
+            if side >= _SMALLEST_IMAGE and channels * side * side == sizes[0]:
+                return attempt(lowering, ((batch, channels, side, side), *others)) or graph
+    return graph
 
 
 def _with_usual_sizes(lowering: Lowering, graph: Graph) -> Graph:

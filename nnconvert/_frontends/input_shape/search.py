@@ -64,7 +64,11 @@ class _Search:
             yield from _with_more_axes(shapes, 1)  # the layer took the input for one without a batch axis
         else:
             axes = [(index, axis) for index, axis in wanted.input_axes if axis] or _unsettled_axes(shapes)
-            yield from self._with_other_sizes(shapes, axes, error) if axes else ()
+            for chosen in filter(None, (axes, _with_twins(shapes, axes))):
+                yield from self._with_other_sizes(shapes, chosen, error)
+            # Where two branches disagree, the other one may be the one that can give way.
+            asking = [(index, axis) for index, axis in _unsettled_axes(shapes) if shapes[index][axis] == wanted.size]
+            yield from (resized(shapes, [axis], wanted.found) for axis in asking if wanted.found)
             yield from _with_more_axes(shapes, 1)
 
     def _with_other_sizes(self, shapes: Shapes, axes: AxisList, error: ShapeError) -> Iterator[Shapes]:
@@ -137,6 +141,11 @@ def _unsettled_axes(shapes: Shapes) -> AxisList:
     untouched = {*USUAL_SIZES.values(), *_ROUND_SIZES}
     axes = [(index, axis) for index, shape in enumerate(shapes) for axis in range(1, len(shape))]
     return [(index, axis) for index, axis in axes if shapes[index][axis] in untouched]
+
+
+def _with_twins(shapes: Shapes, axes: AxisList) -> AxisList:
+    """Also the same axes of other inputs of the same shape, which may have to stay alike."""
+    return sorted({(twin, axis) for index, axis in axes for twin, shape in enumerate(shapes) if shape == shapes[index]})
 
 
 def _with_more_axes(shapes: Shapes, count: int) -> Iterator[Shapes]:

@@ -23,9 +23,10 @@ from nnconvert._model.tensor import Shape
 
 # Shapes, axes, pads and scales have no more elements than this.
 LARGEST_VALUE = 64
-_SIZE_OPERATORS = """Abs Add And Cast CastLike Ceil Clip Concat ConstantOfShape Div Equal Expand Flatten Floor Gather Greater
-    GreaterOrEqual Identity Less LessOrEqual Max Min Mod Mul Neg Not Or Pow Range Reciprocal ReduceMax ReduceMin
-    ReduceProd ReduceSum Reshape Round Shape Size Slice Split Sqrt Squeeze Sub Tile Transpose Unsqueeze Where"""
+_SIZE_OPERATORS = """Abs Add And Cast CastLike Ceil Clip Concat ConstantOfShape Div Equal Expand Flatten Floor
+    Gather Greater GreaterOrEqual Identity Less LessOrEqual Max Min Mod Mul Neg Not Or Pow Range
+    Reciprocal ReduceMax ReduceMin ReduceProd ReduceSum Reshape Round Shape Size Slice Split Sqrt Squeeze Sub
+    Tile Transpose Unsqueeze Where"""
 _SIZE_ARITHMETIC = frozenset(_SIZE_OPERATORS.split())
 _PER_CHANNEL = ("BatchNormalization", "InstanceNormalization")
 _REFUSALS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)

@@ -9,7 +9,7 @@ from nnconvert._model.graph import Graph
 
 
 def trace(graph: Graph) -> tuple[list[int], dict[str, dict[int, Track]]]:
-    """The input's spatial axes, which are those that some window slides along; and each value's tracks, by axis."""
+    """The input's spatial axes, which are those that are slid along or resized; and each value's tracks, by axis."""
     spatial = set()
     tracks = {port.name: {axis: Track(axis, Reach()) for axis in range(1, len(port.shape))} for port in graph.inputs}
     for node in graph.nodes:
@@ -18,9 +18,11 @@ def trace(graph: Graph) -> tuple[list[int], dict[str, dict[int, Track]]]:
         arrivals: dict[int, list[Track]] = {}
         for position, name in enumerate(node.inputs):
             for origin, track in tracks.get(name, {}).items():
-                if track.reach and track.in_order and node.op in WINDOW_OPERATORS and track.axis >= 2:
+                carried = carry(track, Passage(graph, node, position))
+                arrivals.setdefault(origin, []).append(carried)
+                is_slid = node.op in WINDOW_OPERATORS and track.axis >= 2
+                if carried.reach and (is_slid or (node.op == "Resize" and carried != track)):
                     spatial.add(origin)
-                arrivals.setdefault(origin, []).append(carry(track, Passage(graph, node, position)))
         merged = {origin: reduce(_merged, found) for origin, found in arrivals.items()}
         tracks |= dict.fromkeys(filter(None, node.outputs), merged)
     return sorted(spatial), tracks
