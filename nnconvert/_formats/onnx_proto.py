@@ -11,8 +11,9 @@ from nnconvert._errors import UnsupportedError, damaged
 from nnconvert._formats.cursor import Cursor
 from nnconvert._formats.neighbours import neighbour
 from nnconvert._formats.onnx_tensors import NAME
+from nnconvert._formats.stream import Track
 from nnconvert._formats.wire import Message, Span, Wire, field_header, fields, varint
-from nnconvert._formats.write_onnx import GRAPH_INITIALIZER, MODEL_GRAPH, Track, write_with_weights
+from nnconvert._formats.write_onnx import GRAPH_INITIALIZER, MODEL_GRAPH, write_with_weights
 from nnconvert._model.arrays import from_array
 from nnconvert._model.dtype import BY_ONNX
 from nnconvert._model.graph import Port

@@ -1,19 +1,17 @@
 """Writes ONNX with the weights streamed. The onnx library holds five copies of them, and takes 0.25 s to import."""
 
 import struct
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from ctypes import c_float
 from pathlib import Path
 from typing import Any
 
 from nnconvert import __version__
 from nnconvert._errors import UnsupportedError
+from nnconvert._formats.stream import Track, write_tensors
 from nnconvert._formats.wire import field_header, varint
 from nnconvert._model.graph import Graph, Node, Port
-from nnconvert._model.storage import Bytes
 from nnconvert._model.tensor import Tensor
-
-Track = Callable[[Iterable[Bytes]], Iterator[Bytes]]
 
 # The oldest IR version that knows each opset, so that the oldest possible runtime takes the file.
 IR_VERSIONS = {17: 8, 18: 8, 19: 9, 20: 9, 21: 10, 22: 10, 23: 11, 24: 12, 25: 13, 26: 13, 27: 13, 28: 14}
@@ -50,14 +48,13 @@ def write_with_weights(path: Path, model: bytes, graph: bytes, weights: Mapping[
         external = {name: tensor for name, tensor in weights.items() if tensor.nbytes >= _PAGE_BYTES}
         places = _write_data(data_path(path), external, track)
         graph += _fields(GRAPH_INITIALIZER, (heads[name] + place for name, place in places.items()))
-    inline = [(_initializer_start(heads[name], t.nbytes), t) for name, t in weights.items() if name not in external]
+    starts = {name: _initializer_start(heads[name], t.nbytes) for name, t in weights.items() if name not in external}
+    graph_bytes = len(graph) + sum(len(start) + weights[name].nbytes for name, start in starts.items())
     with path.open("wb") as file:
-        file.write(
-            model + field_header(MODEL_GRAPH, len(graph) + sum(len(start) + t.nbytes for start, t in inline)) + graph
-        )
-        for start, tensor in inline:
+        file.write(model + field_header(MODEL_GRAPH, graph_bytes) + graph)
+        for name, start in starts.items():
             file.write(start)
-            file.writelines(track(tensor.chunks()))
+            write_tensors(file, {name: weights[name]}, track)
 
 
 def expose(values: Iterable[str]) -> bytes:
@@ -89,7 +86,7 @@ def _write_data(path: Path, tensors: Mapping[str, Tensor], track: Track) -> dict
             facts = {"location": path.name, "offset": str(file.tell()), "length": str(tensor.nbytes)}
             entries = (_field(1, key) + _field(2, value) for key, value in facts.items())
             places[name] = _fields(_TENSOR_EXTERNAL, entries) + _field(_TENSOR_LOCATION, 1)
-            file.writelines(track(tensor.chunks()))
+            write_tensors(file, {name: tensor}, track)
     return places
 
 

@@ -79,11 +79,7 @@ def export_onnx(
     sources = [*checkpoint.contents.files, *filter(None, [options.reference])]
     with blaming(checkpoint.path), staged_folder(out.parent, force=force, inputs=sources) as stage:
         path = stage.path(out.name)
-        reference = None
-        if options.reference:
-            from nnconvert._ops.onnx.reference import read_reference
-
-            reference = read_reference(options.reference)
+        if reference := _reference(checkpoint, options):
             options = replace(options, input_shapes=options.input_shapes or [x.shape for x in reference.inputs])
         draft = _draft(checkpoint, options)
         draft.write(path, Meter(progress, draft.weight_bytes).track)
@@ -91,7 +87,7 @@ def export_onnx(
         if len(written) > 1:
             stage.path(written[1].name)
         size = sum(file.stat().st_size for file in written)
-        proof = _prove(checkpoint, path, draft, options, reference) if options.verify else None
+        proof = _prove(path, draft, options, reference) if options.verify else None
     files = [out.with_name(file.name) for file in written]
     return OnnxExport(
         "onnx", files, size, draft.opset, _values(draft.inputs), _values(draft.outputs), proof, draft.notes
@@ -117,11 +113,11 @@ def runnable_onnx(
             else:
                 _write_temporary(path, draft)
             if draft.witness and not draft.graph:  # torch's exporter can be silently wrong, and torch is loaded already
-                _prove(checkpoint, path, draft, options, None)
+                _prove(path, draft, options)
             if expose_layers:
                 with path.open("ab") as file:
                     file.write(exposure(draft))
-        yield Runnable(path, draft.inputs, draft.outputs, draft.layers, draft.graph, draft.notes)
+        yield Runnable(path, draft.inputs, draft.outputs, draft.layers or draft.nodes, draft.graph, draft.notes)
 
 
 def _check(options: OnnxOptions) -> None:
@@ -183,15 +179,24 @@ def _repacked(checkpoint: Checkpoint, options: OnnxOptions) -> Draft:
     return draft
 
 
-def _prove(
-    checkpoint: Checkpoint, path: Path, draft: Draft, options: OnnxOptions, reference: "Reference | None"
-) -> Proof:
-    from nnconvert._ops.onnx.verify import Verifier
+def _reference(checkpoint: Checkpoint, options: OnnxOptions) -> "Reference | None":
+    if options.reference is None:
+        return None
+    from nnconvert._ops.onnx.reference import read_reference
 
-    verifier = Verifier(path, draft, options.device, options.dtype == FLOAT16)
-    proof = verifier.prove(reference, any(t.dtype in (FLOAT16, BFLOAT16) for t in checkpoint.tensors.values()))
-    draft.notes.extend(verifier.notes)
-    return proof
+    dtypes = {options.dtype, *(tensor.dtype for tensor in checkpoint.tensors.values())}
+    return read_reference(options.reference, bool(dtypes & {FLOAT16, BFLOAT16}))
+
+
+def _prove(path: Path, draft: Draft, options: OnnxOptions, reference: "Reference | None" = None) -> Proof:
+    from nnconvert._ops.onnx.closeness import HALF, SINGLE
+    from nnconvert._ops.onnx.verify import verify
+
+    try:
+        return verify(path, draft, HALF if options.dtype == FLOAT16 else SINGLE, options.device, reference)
+    except UnsupportedError as error:
+        advice = "Try another --input-shape or --opset. With --no-verify, export writes it untried."
+        raise UnsupportedError(f"{error.args[0]}\n{advice}") from error
 
 
 def _write_temporary(path: Path, draft: Draft) -> None:

@@ -13,6 +13,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 from nnconvert._errors import UnsupportedError
 from nnconvert._model.module import Module, join
 from nnconvert._model.record import Record, Reference
+from nnconvert._model.sequentials import SEQUENTIALS, WRAPPERS
 from nnconvert._model.tensor import Tensor
 from nnconvert._runtime.old_releases import bring_up_to_date
 from nnconvert._runtime.spec import NN_CLASSES
@@ -22,12 +23,7 @@ from nnconvert._runtime.tensors import TensorLoader
 _SAME_AS: dict[str, type[nn.Module]] = {
     "torch.nn.modules.linear.NonDynamicallyQuantizableLinear": nn.Linear,
     "torch.nn.modules.linear._LinearWithBias": nn.Linear,
-    "torch.nn.parallel.data_parallel.DataParallel": nn.Sequential,
-    "torch.nn.parallel.distributed.DistributedDataParallel": nn.Sequential,
-    "torchvision.ops.misc.ConvNormActivation": nn.Sequential,
-    "torchvision.ops.misc.Conv2dNormActivation": nn.Sequential,
-    "torchvision.ops.misc.Conv3dNormActivation": nn.Sequential,
-    "torchvision.ops.misc.MLP": nn.Sequential,
+    **dict.fromkeys((*SEQUENTIALS, *WRAPPERS), nn.Sequential),
 }
 _FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "torch.nn.functional.relu": functional.relu,
@@ -113,7 +109,7 @@ def _class_of(stored: Module, path: str) -> type[nn.Module]:
             return _SAME_AS[stored.class_name]
         if stored.class_name.startswith("torch.nn.modules.") and stored.type in NN_CLASSES:
             return NN_CLASSES[stored.type]
-    raise _cannot(path, f"{stored.class_name or 'a bare state dict'} is no class of torch.nn")
+    raise _cannot(path, f"{stored.class_name or 'a bare state dict'} is no pickled class of torch.nn")
 
 
 def _hooks(stored: Module, table: str) -> list[object]:

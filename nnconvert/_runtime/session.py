@@ -38,14 +38,24 @@ class Session:
     """`device` is 'cpu' or 'cuda', whichever is really used; `provider` is onnxruntime's name for it."""
 
     def __init__(
-        self, path: Path, device: str = "cpu", *, optimise: bool = True, profile_prefix: Path | None = None
+        self,
+        path: Path,
+        device: str = "cpu",
+        *,
+        optimise: bool = True,
+        prepack: bool = True,
+        profile_prefix: Path | None = None,
     ) -> None:
-        """Without `optimise` no nodes are fused. With `profile_prefix`, `end_profiling` gives the trace's path."""
+        """Without `optimise` no nodes are fused; without `prepack` it loads faster and runs a little slower.
+
+        With `profile_prefix`, `end_profiling` gives the path of a trace.
+        """
         onnxruntime.set_default_logger_severity(_FATAL_ONLY)
         onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.add_session_config_entry("session.disable_prepacking", str(int(not prepack)))
         if not optimise:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         if profile_prefix:

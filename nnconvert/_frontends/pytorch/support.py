@@ -8,6 +8,7 @@ from nnconvert._frontends.pytorch.transformer import FUNCTIONS
 from nnconvert._layers.errors import NeedsCodeError
 from nnconvert._model.module import Module, join
 from nnconvert._model.record import Record, Reference
+from nnconvert._model.sequentials import WRAPPERS
 
 # Why the other classes of torch.nn are refused, by the start of their name.
 _STOCK_REASONS = {
@@ -26,7 +27,7 @@ _WRAPPER_METHODS = ("forward", "call", "scatter", "gather", "replicate", "parall
 
 
 def check_supported(module: Module, name: str) -> None:
-    if module.class_name == classes.ATTENTION or module.class_name not in classes.LAYERS.keys() | classes.CONTAINERS:
+    if module.class_name not in classes.SELF_CONTAINED:
         raise NeedsCodeError(name, module, _class_reason(module))
     _check_instance(module, name)
     if module.class_name not in classes.CONTAINERS:
@@ -83,6 +84,6 @@ def _may_be_code(module: Module, attribute: str, value: Any) -> bool:
         return not isinstance(value, Reference) or str(value) not in FUNCTIONS
     if not isinstance(value, Record | Reference | Module) or attribute in _HARMLESS_ATTRIBUTES:
         return False
-    if module.class_name in classes.WRAPPERS:
+    if module.class_name in WRAPPERS:
         return any(word in attribute for word in _WRAPPER_METHODS)
     return not isinstance(value, Record) or value.class_name not in _NEVER_CALLED

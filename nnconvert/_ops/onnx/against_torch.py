@@ -1,6 +1,6 @@
 """Holds what onnxruntime computed against PyTorch, layer by layer."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ from torch import nn
 from nnconvert._errors import MismatchError
 from nnconvert._model.arrays import Array
 from nnconvert._ops.onnx.closeness import HALF, Tolerance, gaps, has_nan, worst
+from nnconvert._ops.onnx.written import Written
 from nnconvert._runtime.trace import Trace, trace
 from nnconvert._wording import shape_text
 
@@ -27,15 +28,17 @@ class NoProofError(Exception):
     """PyTorch gives NaN, and agreeing on that proves nothing."""
 
 
-def first_nan(wanted: Trace) -> str | None:
-    name = next((name for name, arrays in wanted.layers.items() if has_nan(arrays)), None)
-    return f"layer {name}" if name is not None else "the output" if has_nan(wanted.outputs) else None
-
-
-def compare(model: nn.Module, inputs: Sequence[Array], found: Trace, wanted: Trace, tolerance: Tolerance) -> Agreement:
+def compare(
+    written: Written, model: nn.Module, inputs: Sequence[Array], names: Collection[str], tolerance: Tolerance
+) -> Agreement:
+    wanted = trace(model, inputs, names, {})
+    if _first_nan(wanted):  # it may take a root or a logarithm of its input
+        inputs = [np.abs(array) for array in inputs]
+        wanted = trace(model, inputs, names, {})
+    found = Trace(written.layers(inputs, wanted.layers), written.outputs(inputs))
     drift = max((worst(found.layers[name], arrays).relative for name, arrays in wanted.layers.items()), default=0.0)
     fault = _first_wrong_layer(model, inputs, found, tolerance) if drift > tolerance.layer else None
-    if not fault and (place := first_nan(wanted)):
+    if not fault and (place := _first_nan(wanted)):
         raise NoProofError(f"PyTorch itself gives NaN from {place} on.")
     allowed = max(tolerance.output, min(_GROWTH * drift, _LARGEST_HALF_ERROR if tolerance is HALF else 1.0))
     for number, gap in enumerate(gaps(found.outputs, wanted.outputs)):
@@ -74,6 +77,11 @@ def _first_wrong_layer(model: nn.Module, inputs: Sequence[Array], found: Trace, 
             if gap.absolute > tolerance.layer * gap.scale + floor + 4 * magnified:
                 return f"{f'layer {name}' if name else 'the model'} ({type(module).__name__}) {gap}"
     return None
+
+
+def _first_nan(wanted: Trace) -> str | None:
+    name = next((name for name, arrays in wanted.layers.items() if has_nan(arrays)), None)
+    return f"layer {name}" if name is not None else "the output" if has_nan(wanted.outputs) else None
 
 
 def _nudged(arrays: Sequence[Array], step: float) -> list[Array]:

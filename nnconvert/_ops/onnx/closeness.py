@@ -15,13 +15,12 @@ class Tolerance(NamedTuple):
 
     layer: float
     output: float
-    reference: float  # which other hardware may have computed
     step: float  # about one rounding
     floor: float  # absolute: runtimes approximate exp and tanh to this, and float16 holds nothing smaller
 
 
-SINGLE = Tolerance(layer=3e-5, output=3e-4, reference=1e-3, step=2.4e-7, floor=5e-7)
-HALF = Tolerance(layer=4e-3, output=2e-2, reference=2e-2, step=1e-3, floor=5e-7)
+SINGLE = Tolerance(layer=3e-5, output=3e-4, step=2.4e-7, floor=5e-7)
+HALF = Tolerance(layer=4e-3, output=2e-2, step=1e-3, floor=5e-7)
 
 
 class Gap(NamedTuple):

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nnconvert._errors import UsageError
-from nnconvert._formats.write_onnx import Track, expose, write_onnx
+from nnconvert._formats.stream import Track
+from nnconvert._formats.write_onnx import expose, write_onnx
 from nnconvert._frontends.input_shape import lower_with_guess
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import DType
@@ -34,6 +35,7 @@ class Draft:
     notes: list[str] = field(default_factory=list)
     witness: "Callable[[], nn.Module] | None" = None  # makes the float32 PyTorch model that it must match
     graph: Graph | None = None  # if it was built straight from the stored layers
+    nodes: dict[str, tuple[str, ...]] = field(default_factory=dict)  # like `layers`, for a model that has none
 
 
 def from_layers(checkpoint: Checkpoint, shapes: Sequence[Shape] | None, opset: int, dtype: DType) -> Draft:
@@ -68,7 +70,8 @@ def from_onnx(checkpoint: Checkpoint, shapes: Sequence[Shape] | None) -> Draft:
         checkpoint.contents.metadata["opset"] or 1,
         inputs,
         [onnx_proto.declared_port(value) for value in proto.graph.output],
-        onnx_proto.node_outputs(proto),
+        {},
+        nodes=onnx_proto.node_outputs(proto),
     )
     return at_shapes(draft, shapes)
 
@@ -88,7 +91,8 @@ def at_shapes(draft: Draft, shapes: Sequence[Shape] | None) -> Draft:
 def exposure(draft: Draft) -> bytes:
     """What to append to the written file, to make every layer's values outputs as well."""
     outputs = {port.name for port in draft.outputs}
-    return expose(dict.fromkeys(value for values in draft.layers.values() for value in values if value not in outputs))
+    parts = draft.layers or draft.nodes
+    return expose(dict.fromkeys(value for values in parts.values() for value in values if value not in outputs))
 
 
 def check_fit(ports: Sequence[Port], shapes: Sequence[Shape], giver: str) -> None:

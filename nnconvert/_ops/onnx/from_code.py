@@ -103,7 +103,8 @@ def _draft(exported: torch_export.Exported, model: nn.Module, opset: int, notes:
         opset,
         [port._replace(index_range=(0, highest)) if port.dtype.kind == "int" else port for port in inputs],
         [onnx_proto.declared_port(value) for value in proto.graph.output],
-        exported.layers or onnx_proto.node_outputs(proto),
+        exported.layers,
         notes,
         lambda: model,
+        nodes=onnx_proto.node_outputs(proto),
     )

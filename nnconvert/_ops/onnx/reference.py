@@ -4,21 +4,28 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from nnconvert._errors import UsageError, blaming
+from nnconvert._errors import MismatchError, UsageError, blaming
 from nnconvert._formats.detect import read_contents
-from nnconvert._model.arrays import Array, to_array
+from nnconvert._model.arrays import Array, numpy_dtype, to_array
 from nnconvert._model.tensor import Tensor
-from nnconvert._wording import listing
+from nnconvert._ops.onnx.closeness import gaps, has_nan
+from nnconvert._ops.onnx.draft import Draft, check_fit
+from nnconvert._ops.onnx.written import Written
+from nnconvert._wording import listing, plural
 
+# Wider than against PyTorch, since other hardware may have computed the reference.
+_TOLERANCE, _HALF_TOLERANCE = 1e-3, 2e-2
 _NAME = re.compile(r"(input|output)_?(\d{0,9})", re.IGNORECASE)
 
 
 class Reference(NamedTuple):
     inputs: list[Array]
     outputs: list[Array]
+    tolerance: float  # as a share of the largest expected value
 
 
-def read_reference(path: Path) -> Reference:
+def read_reference(path: Path, is_half: bool) -> Reference:
+    """`is_half` if the export, or the model that the reference came from, computes in 16 bits."""
     root = read_contents(path).root
     arrays = {str(name): t for name, t in root.items() if isinstance(t, Tensor)} if isinstance(root, dict) else {}
     named = [(match[1].lower(), int(match[2] or 0), name) for name in arrays if (match := _NAME.fullmatch(name))]
@@ -29,4 +36,26 @@ def read_reference(path: Path) -> Reference:
                 f"a reference holds input0.. and output0.., and this has {listing(list(arrays)) or 'no arrays'}.\n"
                 "Save it with numpy.savez(path, input0=x, output0=y)."
             )
-    return Reference(*([to_array(arrays[name]) for _, name in side] for side in sides))
+    inputs, outputs = ([to_array(arrays[name]) for _, name in side] for side in sides)
+    if has_nan(outputs):
+        with blaming(path):
+            raise UsageError("the reference's outputs hold NaN, which would prove nothing. Record another input.")
+    return Reference(inputs, outputs, _HALF_TOLERANCE if is_half else _TOLERANCE)
+
+
+def compare_with_reference(written: Written, draft: Draft, reference: Reference, matches_torch: bool) -> float:
+    """Returns the outputs' largest error, as a share of their scale."""
+    check_fit(draft.inputs, [array.shape for array in reference.inputs], "the reference")
+    if len(reference.outputs) != len(draft.outputs):
+        count = plural(len(draft.outputs), "output")
+        raise UsageError(f"the model has {count}, and the reference gives {len(reference.outputs)}.")
+    inputs = [x.astype(numpy_dtype(port.dtype)) for port, x in zip(draft.inputs, reference.inputs, strict=True)]
+    found = gaps(written.outputs(inputs), reference.outputs)
+    for port, gap in zip(draft.outputs, found, strict=True):
+        if gap.relative > reference.tolerance:
+            aside = " It does match PyTorch." if matches_torch else ""
+            raise MismatchError(
+                f"the export differs from your reference: {port.name} {gap}.{aside}\n"
+                "No file was written. Check that the reference comes from these weights, in evaluation mode."
+            )
+    return max(gap.relative for gap in found)

@@ -30,7 +30,7 @@ def _with_code(checkpoint: Checkpoint, error: NeedsCodeError, command: str) -> I
         yield f"  {command} --trust-code"
         return
     if not architecture:
-        name = top.type if top.class_name and not top.class_name.startswith("torch.nn.") else "Net"
+        name = top.type if top.framework == "pytorch" and not top.class_name.startswith("torch.nn.") else "Net"
         yield "Name the PyTorch class or function that builds the model:"
         yield f"  {command} --model FILE.py:{name} --args '{{}}'"
     if top.framework == "pytorch" and not error.class_name.startswith("__main__."):

@@ -12,7 +12,7 @@ from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.tensor import Shape
 from nnconvert._ops.export_onnx import runnable_onnx
 from nnconvert._ops.model_code import ModelCode
-from nnconvert._ops.onnx.verify import _random_inputs
+from nnconvert._ops.onnx.trials import random_inputs
 from nnconvert._ops.profile.measurement import WARM_UP_RUNS, Measurement, graph_multiply_adds, medians, repeat
 from nnconvert._ops.progress import Progress
 from nnconvert._runtime.session import Session, check_device
@@ -32,7 +32,7 @@ def measure_in_onnxruntime(
     with runnable_onnx(checkpoint, shapes, code) as runnable, tempfile.TemporaryDirectory() as folder:
         plain = Session(runnable.path, device, optimise=False)
         traced = Session(runnable.path, device, optimise=False, profile_prefix=Path(folder, "trace"))
-        inputs = _random_inputs(runnable.inputs, [port.shape for port in runnable.inputs])
+        inputs = random_inputs(runnable.inputs, [port.shape for port in runnable.inputs])
         wholes = []
         for _ in repeat(runs, progress):
             start = time.perf_counter()

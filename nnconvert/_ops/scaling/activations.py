@@ -37,7 +37,7 @@ class Activations(NamedTuple):
 def run_activations(checkpoint: Checkpoint, input_shapes: Sequence[Shape] | None, code: ModelCode) -> Activations:
     from nnconvert._formats.write_onnx import expose
     from nnconvert._ops.export_onnx import runnable_onnx
-    from nnconvert._ops.onnx.verify import _random_inputs
+    from nnconvert._ops.onnx.trials import random_inputs
     from nnconvert._runtime.session import Session
 
     with runnable_onnx(checkpoint, input_shapes, code, expose_layers=True) as runnable:
@@ -47,7 +47,7 @@ def run_activations(checkpoint: Checkpoint, input_shapes: Sequence[Shape] | None
         with runnable.path.open("ab") as file:
             file.write(expose(set(sources.values()) - known))
         session = Session(runnable.path, optimise=False)
-        inputs = _random_inputs(runnable.inputs, [port.shape for port in runnable.inputs])
+        inputs = random_inputs(runnable.inputs, [port.shape for port in runnable.inputs])
         values = dict(zip((output.name for output in session.outputs), session.run(inputs), strict=True))
     arrays = {
         name: array for name, array in values.items() if isinstance(array, np.ndarray) and array.dtype.kind == "f"

@@ -1,0 +1,33 @@
+"""The inputs that a model is tried on."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from nnconvert._model.arrays import Array, numpy_dtype
+from nnconvert._model.graph import Port
+from nnconvert._model.tensor import Shape
+from nnconvert._ops.onnx.draft import BATCH
+
+
+def trial_shapes(inputs: Sequence[Port]) -> list[list[Shape]]:
+    """The inputs' shapes, and where the batch is dynamic those for one sample more."""
+    symbols = [axis for port in inputs for axis in port.axes]
+    batch = BATCH if BATCH in symbols else next(iter(symbols), None)  # others' models have other names for it
+    shapes = [port.shape for port in inputs]
+    if not isinstance(batch, str) or any(len(port.axes) != len(port.shape) for port in inputs):
+        return [shapes]
+    return [shapes, [tuple(n + (axis == batch) for axis, n in zip(p.axes, p.shape, strict=True)) for p in inputs]]
+
+
+def random_inputs(ports: Sequence[Port], shapes: Sequence[Shape]) -> list[Array]:
+    """Seeded: standard normal floats, and indices within their range."""
+    generator = np.random.default_rng(0)
+
+    def values(port: Port, shape: Shape) -> Array:
+        if port.index_range or port.dtype.kind != "float":
+            lowest, highest = port.index_range or (0, 1)
+            return generator.integers(lowest, highest, shape, endpoint=True)
+        return generator.standard_normal(shape, np.float32)
+
+    return [values(port, shape).astype(numpy_dtype(port.dtype)) for port, shape in zip(ports, shapes, strict=True)]
