@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: install test lint clean
+.PHONY: install demo test lint bench docs clean
 
 install: $(INSTALLED)
 
@@ -11,6 +11,12 @@ $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
+
+demo: install
+	rm -rf build/demo && mkdir -p build/demo && cp fixtures/demo/model.pth build/demo
+	cd build/demo && $(abspath $(BIN))/nnconvert inspect model.pth
+	cd build/demo && $(abspath $(BIN))/nnconvert export --onnx
+	cd build/demo && $(abspath $(BIN))/nnconvert shapes --kernel 3 --stride 2
 
 test: install
 	$(BIN)/python -m pytest -n auto
@@ -20,6 +26,12 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/python -m tests.measure.bench $(JOBS)
+
+docs: install
+	$(BIN)/python -m tests.generate.command_reference
 
 clean:
 	rm -rf $(VENV) build dist .*_cache

@@ -9,6 +9,7 @@ from nnconvert._errors import UnreadableError
 from nnconvert._wording import listing
 
 _SEPARATORS = (";", "\t", ",", "|")  # a line's first of these; with none, spaces
+_REMARK = re.compile(r"(?<!#)#(?!#|N/A|[A-Z/0]+[!?]).*|^#+ .*")  # but a spreadsheet's #DIV/0! or ### is a bad cell
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+(?:[eE][-+]?\d+)?")
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
@@ -21,7 +22,7 @@ def read_rows(path: Path, notes: list[str]) -> Iterator[tuple[int, list[float]]]
         for number, line in enumerate(lines, 1):
             if "\0" in line:
                 raise UnreadableError("this is neither .npy, .npz nor UTF-8 text. If it is UTF-16, save it as UTF-8.")
-            cells = _cells(line.partition("#")[0])
+            cells = _cells(_REMARK.sub("", line).replace("\N{MINUS SIGN}", "-"))
             values = [_number(cell, number, is_european=";" in line) for cell in cells]
             if cells and not has_begun and _is_heading(values):
                 skipped.append(number)

@@ -38,6 +38,7 @@ def test_a_skipped_or_doubtful_heading_gets_a_note(tmp_path):
     [
         ("1 2 3\n4 five 6\n", "line 2, column 2: 'five'"),
         ("1 2 O\n4 5 6\n", "line 1, column 3: 'O'"),
+        ("1,2\n#DIV/0!,4\n", "line 2, column 1: '#DIV/0!'"),
         ("1,,3\n", "line 1, column 2: an empty cell"),
         ("1 2\ntotal sum\n", "line 2"),
         ("1,234\t5\n", "decimals or thousands"),

@@ -12,6 +12,8 @@ from nnconvert._ops.open import Model, as_checkpoint
 from nnconvert._ops.profile.measurement import Measurement
 from nnconvert._ops.progress import Progress
 
+_USUAL_GAP = 0.25
+
 
 @dataclass(frozen=True)
 class LayerTime:
@@ -89,7 +91,14 @@ def _profile(found: Measurement, given_shapes: list[Shape] | None) -> Profile:
         )
         for name, (forward, backward) in seconds.items()
     ]
-    guess = [] if given_shapes else ["the input shape was worked out from the layers; --input-shape sets another"]
+    notes = list(found.notes)
+    if not given_shapes:
+        notes.append("the input shape was worked out from the layers; --input-shape sets another")
+    if abs((ratio := total / (found.forward + (found.backward or 0))) - 1) > _USUAL_GAP:
+        notes.append(
+            f"the layers add up to {ratio:.0%} of the whole: work between layers, the cost of timing tiny ones, "
+            "or a busy machine. A larger batch narrows the gap"
+        )
     backward_ms = None if found.backward is None else found.backward * 1000
     return Profile(
         found.device,
@@ -99,5 +108,5 @@ def _profile(found: Measurement, given_shapes: list[Shape] | None) -> Profile:
         layers,
         found.forward * 1000,
         backward_ms,
-        found.notes + guess,
+        notes,
     )
