@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from importlib import import_module
 from typing import Protocol, cast
 
+from nnconvert import _limits
 from nnconvert._errors import UnsupportedError, UsageError, blaming
 from nnconvert._frontends.walk import Walk
 from nnconvert._layers.assemble import assemble
@@ -55,8 +56,8 @@ def check_supported(module: Module, name: str = "") -> None:
     """Raises NeedsCodeError unless the file determines this module's whole forward pass. It needs no input shape."""
     if module.framework in _WITHOUT_LAYERS:
         raise NeedsCodeError(name, module, _WITHOUT_LAYERS[module.framework])
-    for _ in module.named_modules():  # refuses a tree past the limits, so that frontends may recurse
-        pass
+    for count, _ in enumerate(module.named_modules()):  # which also bounds the depth, so that frontends may recurse
+        _limits.GRAPH_NODES.check(count)
     _frontend(module.framework).check_supported(module, name)
 
 

@@ -20,7 +20,7 @@ from nnconvert._wording import shape_text
 
 # These move elements without computing, so their result has the type of their first input, even an open one.
 _REARRANGING = frozenset(
-    {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Gather", "Expand", "Tile"}
+    {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Gather", "Expand", "Pad"}
 )
 _LARGEST_FLOAT16 = 65504.0
 _LARGEST_SIZE = 1 << 62

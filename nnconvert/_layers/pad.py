@@ -32,7 +32,9 @@ def grow(b: Builder, x: Value, margins: Sequence[tuple[Dim, Dim]], mode: Mode = 
     margins = [*[(0, 0)] * (x.rank - len(margins)), *margins]
     shape = [dim + (before + after) for dim, (before, after) in zip(x.shape, margins, strict=True)]
     amounts = b.sizes([sides[end] for end in (0, 1) for sides in margins])
-    return b.emit("Pad", x, amounts, b.scalar(fill) if mode == "constant" else None, shape=shape, mode=mode)
+    if mode != "constant" or fill == 0:  # which suits indices too
+        return b.emit("Pad", x, amounts, shape=shape, mode=mode)
+    return b.emit("Pad", b.floats(x), amounts, b.scalar(fill), shape=shape)
 
 
 def _crop(b: Builder, x: Value, crops: Margins) -> Value:

@@ -15,8 +15,6 @@ from nnconvert._model.graph import Window
 
 # What Torch7 and BigDL give for a window that lies wholly past the input. PyTorch gives minus infinity.
 _LOWEST_FLOAT32 = -3.4028234663852886e38
-# onnxruntime folds a Pad of +0.0 into the pooling that follows, even where the pads then are too large for it.
-_ZERO = -0.0
 
 
 def max_pool(
@@ -42,7 +40,7 @@ def max_pool_with_indices(
         return y, b.emit("Mod", flat, b.sizes([product(x.shape[2:])]), dtype=INT64)
     cells = layout.reshape(b, arithmetic.positions(b, product(x.shape[2:])), x.shape[2:])
     margins = b.sizes([sides[end] for end in (0, 1) for sides in fit.pads])
-    cells = layout.flatten(b, b.emit("Pad", cells, margins, shape=grown.shape[2:], dtype=INT64), 0)
+    cells = layout.flatten(b, b.emit("Pad", cells, margins, shape=grown.shape[2:]), 0)
     return y, b.emit("Gather", cells, b.emit("Mod", flat, b.sizes(cells.shape), dtype=INT64), shape=shape)
 
 
@@ -76,7 +74,7 @@ def average_pool(
         return _mean_of_whole_windows(b, x, slide, fit)
     if count_padding:
         x, fit = _with_stated_pads(b, x, fit)
-    grown, pads = sliding.padded(b, x, fit.pads, _ZERO, [axis.kernel for axis in axes])
+    grown, pads = sliding.padded(b, x, fit.pads, 0, [axis.kernel for axis in axes])
     if grown is x:
         return _average(b, x, slide, fit.output, pads, count_padding=False)
     share = _mean_of_whole_windows(b, arithmetic.filled(b, (1, 1, *x.shape[2:]), 1), slide, fit)
@@ -91,7 +89,7 @@ def global_pool(b: Builder, x: Value, count: int, *, maximum: bool = False) -> V
 
 
 def _mean_of_whole_windows(b: Builder, x: Value, slide: Slide, fit: Fit) -> Value:
-    x, pads = sliding.padded(b, x, fit.pads, _ZERO, [axis.kernel for axis in slide.axes])
+    x, pads = sliding.padded(b, x, fit.pads, 0, [axis.kernel for axis in slide.axes])
     return _average(b, x, slide, fit.output, pads, count_padding=True)
 
 
@@ -105,7 +103,7 @@ def _with_stated_pads(b: Builder, x: Value, fit: Fit) -> tuple[Value, Fit]:
     ends = [(b.pin(stated[1])[0], b.pin(pads[1])[0]) for stated, pads in zip(fit.stated, fit.pads, strict=True)]
     counted = [(before, min(end)) for (before, _), end in zip(fit.stated, ends, strict=True)]
     overhang = tuple((0, max(needed - stated, 0)) for stated, needed in ends)
-    return grow(b, x, counted, fill=_ZERO), fit._replace(pads=overhang)
+    return grow(b, x, counted), fit._replace(pads=overhang)
 
 
 def _lowest(convention: Convention) -> float:

@@ -18,8 +18,7 @@ from nnconvert._model.dtype import FLOAT32, FLOAT64, INT64
 
 Mode = Literal["nearest", "nearest-exact", "linear", "cubic"]
 _CUBIC_A = -0.75
-# By mode and number of axes: the ratios of input to output size at which PyTorch's kernel ignores the given factor.
-_SHORTCUTS = {("linear", 1): (1,), ("linear", 2): (1,), ("linear", 3): (1,), ("nearest", 2): (1, 0.5)}
+_SMALL_IMAGE = 128  # up to this height plus width, PyTorch's CPU takes another kernel for 'nearest'
 
 
 def resize_to(b: Builder, x: Value, sizes: Sequence[Dim], mode: Mode, *, align_corners: bool = False) -> Value:
@@ -93,9 +92,15 @@ def _step(b: Builder, old: Dim, new: Dim, factor: float | None, mode: Mode, size
     ratio = divide(b, b.sizes([old]), b.sizes([new]))
     if factor is None:
         return ratio
+    # Some kernels ignore the factor where the rounded size came out the same, or twice as large.
     step = b.scalar(1 / factor)
-    for shortcut in _SHORTCUTS.get((mode, len(sizes)), ()):
-        step = where(b, compare(b, "Equal", ratio, shortcut), ratio, step)
+    if mode == "linear":
+        return where(b, compare(b, "Equal", ratio, 1), ratio, step)
+    if mode == "nearest" and len(sizes) == 2:
+        shortcut = where(
+            b, compare(b, "Equal", ratio, 1), ratio, where(b, compare(b, "Equal", ratio, 0.5), ratio, step)
+        )
+        return where(b, compare(b, "Greater", b.sizes([sum(sizes)]), _SMALL_IMAGE), step, shortcut)
     return step
 
 
