@@ -10,6 +10,7 @@ from nnconvert._model.arrays import to_array
 from nnconvert._model.source import Source
 from nnconvert._model.storage import FileStorage
 from nnconvert._model.tensor import find_ties
+from tests.mutations import assert_survives_mutations
 
 NUMERIC_TYPES = [number for number in range(1, 27) if number != TensorProto.STRING]
 
@@ -176,3 +177,11 @@ def test_every_cut_before_the_opset_says_so(tmp_path):
 def test_a_lone_tensor_is_no_model(tmp_path):
     (tmp_path / "input_0.pb").write_bytes(ramp("x", 3).SerializeToString())
     assert read(Source(tmp_path / "input_0.pb")) is None
+
+
+def test_damage_gives_a_result_or_our_error(tmp_path):
+    typed = [helper.make_tensor(f"t{kind}", kind, [2], [1, 2]) for kind in (TensorProto.INT8, TensorProto.DOUBLE)]
+    sparse = helper.make_sparse_tensor(ramp("s", 1), numpy_helper.from_array(np.int64([[0, 1]])), [2, 3])
+    path = save(tmp_path / "m.onnx", [ramp("w", 3), *typed], [constant("c", 2)], [sparse])
+    assert_survives_mutations(path, tmp_path, rounds=400)
+    assert_survives_mutations(save_with_side_file(tmp_path / "pair").parent, tmp_path, rounds=200)

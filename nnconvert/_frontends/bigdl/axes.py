@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from nnconvert._frontends.bigdl.call import Call, Classes
-from nnconvert._layers import arithmetic, expect, layout, pad
+from nnconvert._layers import arithmetic, expect, layout, pad, resize
 from nnconvert._layers.size import Dim, product, sample, samples
 from nnconvert._layers.value import Value
 
@@ -69,15 +69,14 @@ def _unsqueeze(c: Call) -> Value:
 
 
 def _transpose(c: Call) -> Value:
-    x = c.x
-    match c.setting("permutations"):
-        case [*pairs] if all(
-            isinstance(p, list) and [type(n) is int and n > 0 for n in p] == [True] * 2 for p in pairs
-        ):
-            for first, second in pairs:
+    x, pairs = c.x, c.setting("permutations")
+    for pair in pairs if isinstance(pairs, list) else [None]:
+        match pair:
+            case [int(first), int(second)] if min(first, second) > 0:
                 x = layout.swap_axes(c.b, x, first - 1, second - 1)
-            return x
-    raise c.refusal("permutations")
+            case _:
+                raise c.refusal("permutations")
+    return x
 
 
 def _select(c: Call) -> Value:
@@ -114,11 +113,11 @@ def _zero_padding(c: Call) -> Value:
 
 
 def _upsampling(c: Call) -> Value:
-    factors, x = _sizes(c, "size"), c.x
-    expect.rank(c.b, x, 4)
-    for axis, factor in enumerate(factors[:2], 1 if c.is_channels_last else 2):
-        x = layout.flatten(c.b, layout.repeat(c.b, x, axis + 1, factor), axis, axis + 1)
-    return x
+    factors = _sizes(c, "size")
+    expect.rank(c.b, c.x, 4)
+    if len(factors) != 2:
+        raise c.refusal("size")
+    return c.on_maps(2, lambda x: resize.resize_by(c.b, x, factors, "nearest"))
 
 
 def _sum(c: Call) -> Value:
