@@ -164,3 +164,8 @@ def test_quantized_weights_are_judged_by_their_real_values(check):
 
 def test_tensors_that_cannot_be_checked_are_named(check):
     assert "not checked" in check({"a.weight": torch.empty(2, 2, device="meta")}).notes[0]
+
+
+def test_scales_at_both_ends_of_float64_can_be_compared(check):
+    state = {f"{i}.weight": torch.full((2, 2), x, dtype=torch.float64) for i, x in enumerate([1e-300, 1e300, 1e300])}
+    assert ("0.weight", "scale", "warning") in kinds(check(state))

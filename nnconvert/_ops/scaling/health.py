@@ -1,7 +1,8 @@
 """The rules that tell an unhealthy tensor. docs/scaling.md gives the evidence for their limits."""
 
 import math
-from collections import Counter, defaultdict
+import sys
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -105,7 +106,7 @@ class _Crowd:
         middles = [
             self._values[place + (value <= self._values[place])] for place in ((self.others - 1) // 2, self.others // 2)
         ]
-        return value / min(max(value, middles[0]), middles[1])
+        return max(value / min(max(value, middles[0]), middles[1]), sys.float_info.min)
 
 
 class _Model:
@@ -122,21 +123,24 @@ class _Model:
         self._kaimings = _Crowd(weight.kaiming for weight in matrices)
         self._gains = _Crowd(weight.scale for weight in live if weight.role == "gain")
 
-        self._zeros = Counter(weight.family for weight in weights if weight.is_zero)
+        every_matrix = [weight for weight in weights if weight.role == "matrix"]
+        self._last_matrix = every_matrix[-1].name if every_matrix else None
+        self._zero_matrices = sum(weight.is_zero for weight in every_matrix)
         gains = [weight.statistics for weight in weights if weight.role == "gain"]
         self._is_untrained = bool(gains) and all(gain.min == gain.max for gain in gains)
         sparse = sum(weight.statistics.zeros > _PRUNED_ZEROS * weight.statistics.count for weight in matrices)
         self.is_pruned = sparse >= max(2, _PRUNED_MATRICES * len(matrices))
 
     def starts_at_zero(self, weight: Weight) -> bool:
-        """LoRA's B; and before training a gain, a head along with its bias, or the same layer of every block."""
-        if weight.family in self._peers:
-            return weight.role == "gain" and self._is_untrained
-        if weight.role == "adapter":
-            return True
+        """LoRA's B; and before training a gain, a head along with its bias, or several matrices at once."""
+        if weight.role == "gain":
+            return self._is_untrained
+        if weight.family in self._peers:  # the same layer of another block is not zero
+            return False
+        is_head = weight.name == self._last_matrix or "head" in weight.name
         has_zero_bias = weight.bias is not None and weight.bias.zeros == weight.bias.count
-        is_repeated = self._zeros[weight.family] > 1
-        return self._is_untrained and (weight.role == "gain" or has_zero_bias or is_repeated)
+        is_on_purpose = (is_head and has_zero_bias) or self._zero_matrices > 1
+        return weight.role == "adapter" or (self._is_untrained and is_on_purpose)
 
     def scale_problem(self, weight: Weight) -> str | None:
         scale = weight.scale
