@@ -10,17 +10,17 @@ from nnconvert._frontends.input_shape import lower_or_guess, lower_with_guess
 from nnconvert._frontends.input_shape.fitting import FittingSizes, fitting_sizes
 from nnconvert._frontends.input_shape.guess import guess_free_axes
 from nnconvert._frontends.input_shape.trials import Lowering, shapes_of
-from nnconvert._frontends.lower import exportable_parts, lower
+from nnconvert._frontends.lower import lower
 from nnconvert._layers.errors import NeedsCodeError
 from nnconvert._layers.receptive_field import trace
 from nnconvert._layers.receptive_field.operators import Track
 from nnconvert._layers.window import Pads
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.graph import Graph, Layer
-from nnconvert._model.module import join
 from nnconvert._model.tensor import Shape
+from nnconvert._ops.onnx.signpost import signpost
 from nnconvert._ops.open import Model, as_checkpoint
-from nnconvert._wording import listing, shape_text
+from nnconvert._wording import shape_text
 
 
 @dataclass(frozen=True)
@@ -85,23 +85,11 @@ def _layer_graph(checkpoint: Checkpoint, typed: list[Shape]) -> tuple[Graph, Low
     try:
         graph = lower_with_guess(checkpoint, typed)
     except NeedsCodeError as error:
-        raise UnsupportedError(f"{error.args[0]}\n{_way_forward(checkpoint)}") from None
+        then = "Export it so, then give the ONNX file to nnconvert shapes, which also takes --module."
+        raise UnsupportedError(f"{signpost(checkpoint, error).args[0]}\n{then}") from None
     about_an_export = lower(checkpoint, shapes_of(graph)).notes
     graph.notes = [note for note in graph.notes if note not in about_an_export]
     return graph, partial(lower, checkpoint)
-
-
-def _way_forward(checkpoint: Checkpoint) -> str:
-    is_program = checkpoint.module.framework == "torchscript"
-    code = "--trust-code" if is_program else "--model FILE.py:CLASS"
-    ways = [
-        "Export it with its code, then follow the ONNX file:",
-        f"  nnconvert export {checkpoint.path} {code} --input-shape 1,3,224,224 -o model.onnx",
-        "  nnconvert shapes model.onnx",
-    ]
-    if parts := [join(checkpoint.part or "", part) for part in exportable_parts(checkpoint.module)]:
-        ways.append(f"These parts need no code, and --module NAME shows one: {listing(parts)}")
-    return "\n".join(ways)
 
 
 def _onnx_graph(checkpoint: Checkpoint, typed: list[Shape]) -> tuple[Graph, Lowering | None]:

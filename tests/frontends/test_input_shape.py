@@ -111,5 +111,5 @@ def test_a_shape_that_the_layers_take_as_one_bare_sample_gets_a_note(saved):
 
 
 def test_layers_that_nothing_fits_ask_for_a_shape(saved):
-    with pytest.raises(UsageError, match="cannot be worked out.*--input-shape 1,3,224,224"):
+    with pytest.raises(UsageError, match=r"cannot be worked out.*--input-shape 1,3,224,224"):
         lower_with_guess(saved(nn.Linear(3, 4), nn.Linear(5, 2)), None)

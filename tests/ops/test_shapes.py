@@ -72,6 +72,30 @@ def test_random_stacks_match_torch_in_shape_work_and_gradient(tmp_path, save):
         assert result.parameters == sum(parameter.numel() for parameter in model.parameters()), model
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.AdaptiveAvgPool2d(20),
+        nn.Upsample(scale_factor=1.5),
+        nn.Upsample(scale_factor=2, mode="bicubic"),
+        nn.Sequential(nn.PixelUnshuffle(2), nn.Conv2d(16, 4, 1)),
+        nn.Conv2d(4, 4, 3, 2, 1, padding_mode="circular"),
+        nn.CircularPad2d(2),
+        nn.LocalResponseNorm(3),
+    ],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_layers_made_of_several_nodes_match_the_gradient(tmp_path, layer):
+    model, shape = nn.Sequential(nn.Conv2d(1, 4, 3, padding=1), layer, nn.Conv2d(4, 1, 3)), (1, 1, 48, 48)
+    field = probed_field(model, shape, 5)
+    assert shapes(as_pth(model, tmp_path), [shape]).layers[-1].receptive_field == (field, field)
+
+
+def test_a_norm_over_space_sees_all_and_keeps_the_stride(tmp_path):
+    last = shapes(as_pth(nn.Sequential(nn.Conv2d(1, 4, 3, 2), nn.GroupNorm(2, 4)), tmp_path)).layers[-1]
+    assert (last.receptive_field, last.total_stride) == (("all", "all"), (2, 2))
+
+
 class Branches(nn.Module):
     """A skip connection around a down and up path, and two branches that look opposite ways."""
 
@@ -165,8 +189,8 @@ def test_a_model_that_needs_code_is_told_what_to_type(cli, tmp_path):
     as_pth(nn.Linear(2, 2).state_dict(), tmp_path)
     code, _, err = cli("shapes", "model.pth")
     assert code == 2
-    assert "nnconvert export model.pth --model" in err
-    assert "nnconvert shapes model.onnx" in err
+    assert "nnconvert export model.pth --onnx --model" in err
+    assert "the ONNX file to nnconvert shapes" in err
 
 
 def test_a_stored_model_needs_no_heavy_import(tmp_path):

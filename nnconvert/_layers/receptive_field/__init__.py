@@ -5,6 +5,7 @@ from functools import reduce
 from nnconvert._layers.onnx_window import WINDOW_OPERATORS
 from nnconvert._layers.receptive_field.operators import Passage, Track, carry
 from nnconvert._layers.receptive_field.reach import Reach
+from nnconvert._layers.receptive_field.whole_layers import across
 from nnconvert._model.graph import Graph
 
 
@@ -12,6 +13,8 @@ def trace(graph: Graph) -> tuple[list[int], dict[str, dict[int, Track]]]:
     """The input's spatial axes, which are those that are slid along or resized; and each value's tracks, by axis."""
     spatial = set()
     tracks = {port.name: {axis: Track(axis, Reach()) for axis in range(1, len(port.shape))} for port in graph.inputs}
+    # Reversed, since a layer that does nothing hands on the value of the one before.
+    makers = {layer.outputs[0].name: layer for layer in reversed(graph.layers) if layer.inputs and layer.outputs}
     for node in graph.nodes:
         if node.op in ("Shape", "Size"):
             continue
@@ -23,7 +26,12 @@ def trace(graph: Graph) -> tuple[list[int], dict[str, dict[int, Track]]]:
                 is_slid = node.op in WINDOW_OPERATORS and track.axis >= 2
                 if carried.reach and (is_slid or (node.op == "Resize" and carried != track)):
                     spatial.add(origin)
-        merged = {origin: reduce(_merged, found) for origin, found in arrivals.items()}
+        merged = {origin: reduce(_merged, arrived) for origin, arrived in arrivals.items()}
+        if layer := makers.get(node.outputs[0]):
+            for origin, track in tracks.get(layer.inputs[0].name, {}).items():
+                if track.reach and not merged.get(origin, Track()).reach and (found := across(layer, track)):
+                    merged[origin] = found
+                    spatial |= {origin} if layer.window else set()
         tracks |= dict.fromkeys(filter(None, node.outputs), merged)
     return sorted(spatial), tracks
 

@@ -70,7 +70,7 @@ _WHOLE = Track(sees_all=True)
 
 def carry(track: Track, passage: Passage) -> Track:
     if track.reach is None:
-        return track
+        return track.mixed(passage.node.op in ("Gemm", "GlobalAveragePool", "GlobalMaxPool"))
     rule = _RULES.get(passage.node.op)
     return rule(track, passage) if rule else track.lost()
 

@@ -58,6 +58,10 @@ class Reach(NamedTuple):
 
         return self._through(1 / scale, sources)
 
+    def pooled_to(self, scale: Fraction) -> "Reach | None":
+        """Adaptive pooling: each position covers its share of the axis, rounded outward."""
+        return self._through(1 / scale, lambda at: (math.floor(at / scale), math.ceil((at + 1) / scale) - 1))
+
     def joined(self, other: "Reach") -> "Reach | None":
         """Of two branches that meet. None if they drift apart."""
         period = math.lcm(len(self.extents), len(other.extents))
