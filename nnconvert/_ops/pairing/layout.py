@@ -86,7 +86,7 @@ def _matrix_layouts(shapes: Mapping[str, Shape], stated: dict[str, bool]) -> dic
         for name, bias in biases.items()
         if bias and len(bias) == 1 and matrices[name].count(bias[0]) == 1
     }
-    is_transposed = shown | {name: value for name, value in stated.items() if name in matrices}
+    is_transposed = {name: value for name, value in stated.items() if name in matrices} | shown
     if not any(is_transposed.values()):
         return {}
     votes: defaultdict[str | None, set[bool]] = defaultdict(set)

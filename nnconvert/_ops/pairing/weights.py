@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
 
-from nnconvert._formats.onnx_matrices import describe_matrices
+from nnconvert._formats.onnx_uses import Uses, find_uses
 from nnconvert._model.cast import dequantized
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.tensor import Shape, Tensor
@@ -38,30 +38,30 @@ class Weight:
 
 def weights_of(checkpoint: Checkpoint, renamed: Mapping[str, str] | None = None) -> list[Weight]:
     """`renamed` gives some tensors another name to be matched by."""
-    transposed: dict[str, bool] = {}
-    implied = _modern_norm_names(checkpoint.tensors)
-    if checkpoint.format == "onnx":
-        transposed, implied = describe_matrices(checkpoint)
-    uses = Counter([*implied.values(), *checkpoint.tensors])
-    aliases = {name: implied[name] if uses[implied.get(name, "")] == 1 else name for name in checkpoint.tensors}
+    is_onnx = checkpoint.format == "onnx"
+    uses = find_uses(checkpoint) if is_onnx else Uses()
+    implied = uses.implied_names | _modern_norm_names(checkpoint.tensors)
+    claims = Counter([*implied.values(), *checkpoint.tensors])
+    aliases = {name: name for name in checkpoint.tensors}
+    aliases |= {name: new for name, new in implied.items() if claims[new] == 1 and name in aliases}
     aliases |= {name: new for name, new in (renamed or {}).items() if new != name}
     # Classes are found under the stored names. Without classes the aliases say more, as a `kernel` renamed does.
     known_as = {name: name for name in aliases} if checkpoint.stored_module else aliases
     layouts = find_layouts(
         {known_as[name]: tensor.shape for name, tensor in checkpoint.tensors.items()},
         checkpoint.stored_module,
-        {known_as[name]: value for name, value in transposed.items() if name in known_as},
+        {known_as[name]: value for name, value in uses.transposed.items() if name in known_as},
     )
-    is_onnx = checkpoint.format == "onnx"
     return [
-        Weight(name, aliases[name], tensor, layouts[known_as[name]], is_onnx and _is_setting(aliases[name], tensor))
+        Weight(name, aliases[name], tensor, layouts[known_as[name]], is_onnx and _is_constant(name, tensor, uses))
         for name, tensor in checkpoint.tensors.items()
     ]
 
 
-def _is_setting(name: str, tensor: Tensor) -> bool:
-    is_named = name.lower().endswith(("weight", "bias", "mean", "var"))
-    return not is_named and (tensor.dtype.name in ("int64", "bool") or tensor.numel <= 1)
+def _is_constant(name: str, tensor: Tensor, uses: Uses) -> bool:
+    if name in uses.transposed or name.lower().endswith(("weight", "bias", "mean", "var")):
+        return False
+    return name in uses.settings or tensor.dtype.name in ("int64", "bool") or tensor.numel <= 1
 
 
 def _modern_norm_names(names: Mapping[str, Tensor]) -> dict[str, str]:
@@ -80,13 +80,18 @@ def shape_misfit(source: Weight, target: Weight, axes: Shape | None = None) -> s
         permuted = tuple(have[axis] for axis in axes)
         fits = _is_regrouping(permuted, want)
         return None if fits else f"{shape_text(permuted)} once permuted, against {shape_text(want)}"
-    if _is_same_form(source, target):
+    is_vector = len(have) == 1 or len(want) == 1
+    if _is_same_form(source, target) or (is_vector and _without_ones(have) == _without_ones(want)):
         return None
     if source.layout.shape != target.layout.shape or "packed" in (source.tensor.dtype.kind, target.tensor.dtype.kind):
         return f"{shape_text(have)} against {shape_text(want)}{_hint(have, want)}"
     if doubt := source.layout.doubt or target.layout.doubt:
         return f"{doubt}; settle it with --transpose, or with --permute NAME=0,1 to take it as it is"
     return None
+
+
+def _without_ones(shape: Shape) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
 def _hint(have: Shape, want: Shape) -> str:
@@ -102,16 +107,14 @@ def _is_regrouping(have: Shape, want: Shape) -> bool:
 
 
 def _is_same_form(source: Weight, target: Weight) -> bool:
+    """Layouts that disagree about one stored shape mean that a side has lost its classes, as an export does."""
     one, other = source.layout, target.layout
-    is_plain = not (one.moves_values or other.moves_values or one.doubt or other.doubt)
-    return source.tensor.shape == target.tensor.shape and (one == other or (is_plain and one.shape != other.shape))
+    return source.tensor.shape == target.tensor.shape and (one == other or one.shape != other.shape)
 
 
 def adapted(source: Weight, target: Weight, axes: Shape | None = None) -> tuple[Tensor, str | None]:
     """The source's values in the target's layout, and what was done to them. They must fit."""
-    tensor, shape = source.tensor, target.tensor.shape
-    if target.tensor.quantization is None:
-        tensor = dequantized(tensor)
+    tensor, shape = dequantized(source.tensor), target.tensor.shape
     if axes := axes or source.axes or target.axes:
         tensor, order = tensor.permute(axes), None if list(axes) == sorted(axes) else axes
     elif _is_same_form(source, target):
