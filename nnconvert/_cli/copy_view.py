@@ -10,6 +10,7 @@ from nnconvert._ops.pairing.layers import grouped, layer_name
 from nnconvert._wording import listing, plural
 
 _MOST_LINES = 12
+_SHORT_LIST = 12
 _PAST_TENSE = {"transpose": "transposed", "permute": "permuted", "reshape": "reshaped"}
 
 
@@ -102,6 +103,8 @@ def _folded(name: str) -> str:
 
 def _common(names: list[str]) -> str:
     """One name for several that differ only in digits, with a * where they do."""
+    if len(joined := ", ".join(dict.fromkeys(names))) <= _SHORT_LIST:
+        return joined
     columns = zip(*(re.split(r"([0-9]+)", name) for name in names), strict=False)
     return "".join(column[0] if len(set(column)) == 1 else "*" for column in columns)
 

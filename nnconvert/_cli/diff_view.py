@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 
 from nnconvert._cli.terminal import Cell, Line, Styled, bar, heading, table
@@ -14,7 +14,8 @@ from nnconvert._wording import listing, plural, shape_text
 
 Groups = dict[str, list[TensorDiff]]
 
-_FEWEST_ROWS, _MOST_ROWS = 4, 16
+_FEW_ROWS, _MOST_ROWS = 12, 28
+_NEARLY_ALL = 0.75
 _MOST_LISTED = 5
 _BAR_WIDTH = 16
 
@@ -30,7 +31,7 @@ def render(report: DiffReport, depth: int | None) -> Iterator[Line]:
     yield from _changes("Parameters", parameters, depth)
     yield from _changes("Running statistics and buffers", buffers, depth)
     if only_statistics:
-        yield f"In {plural(len(only_statistics), 'layer')} only the statistics changed: {listing(only_statistics, 2)}"
+        yield f"Only the statistics changed in: {_parts(only_statistics, trained)}"
         yield ""
     by_status = grouped(tensors, lambda tensor: tensor.status)
     for status in ("cast", "renamed", "reshaped", "removed", "added"):
@@ -70,25 +71,39 @@ def _changes(title: str, tensors: list[TensorDiff], depth: int | None) -> Iterat
     if len(changes) > len(shown):
         yield Styled(f"  and {len(changes) - len(shown):,} that changed less; --depth N lists all", "dim")
     if unchanged := [name for name in groups if name not in changes]:
-        yield Styled(f"  unchanged: {listing(_ranges(unchanged), _MOST_LISTED)}", "dim")
+        yield Styled(f"  unchanged: {_parts(unchanged, changes)}", "dim")
     yield ""
 
 
 def _groups(tensors: list[TensorDiff], depth: int, name_of: Callable[[str], str] = str) -> Groups:
-    groups = grouped(tensors, lambda tensor: ".".join(name_of(tensor.name).split(".")[:depth]))
+    groups = grouped(tensors, lambda tensor: _start(name_of(tensor.name), depth))
     return {name: groups[name] for name in in_model_order(list(groups))}
 
 
 def _fitting_groups(tensors: list[TensorDiff]) -> Groups:
-    """The finest grouping of layers whose changed rows fit a screen, unless that says next to nothing."""
+    """The finest grouping that takes few rows, and finer still while one row would hold nearly all that changed."""
     changed = _changed_layers(tensors)
     depth = 1
     while depth <= max(name.count(".") for name in changed):
-        rows, finer = (len({tuple(name.split(".")[:steps]) for name in changed}) for steps in (depth, depth + 1))
-        if finer > _MOST_ROWS and rows >= _FEWEST_ROWS:
+        rows, finer = (Counter(_start(name, steps) for name in changed) for steps in (depth, depth + 1))
+        if len(finer) > _FEW_ROWS and max(rows.values()) < _NEARLY_ALL * len(changed):
             break
         depth += 1
     return _groups(tensors, depth, layer_name)
+
+
+def _start(name: str, steps: int) -> str:
+    return ".".join(name.split(".")[:steps])
+
+
+def _parts(names: Iterable[str], others: Iterable[str]) -> str:
+    """Lists `names` by the largest parts of the model that hold none of `others`."""
+    mixed = {_start(name, steps + 1) for name in others for steps in range(name.count(".") + 1)}
+    parts = {}
+    for name in names:
+        starts = (_start(name, steps + 1) for steps in range(name.count(".")))
+        parts[next((start for start in starts if start not in mixed), name)] = None
+    return listing(_ranges(in_model_order(list(parts))), _MOST_LISTED)
 
 
 def _change(group: list[TensorDiff]) -> float | None:

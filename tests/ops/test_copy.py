@@ -1,50 +1,36 @@
-"""What `copy` writes, judged by torch, safetensors, onnxruntime and the frameworks' recorded outputs."""
+"""The files that `copy` writes, judged by torch and safetensors."""
 
 import gzip
 import json
+import tracemalloc
 import zipfile
 from collections import OrderedDict
+from pathlib import Path
 
 import numpy as np
-import onnx
-import onnxruntime
 import pytest
 import torch
-from onnx import TensorProto, helper, numpy_helper
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from nnconvert._errors import NnconvertError, OutputError, UnreadableError, UnsupportedError
-from nnconvert._model.arrays import from_array, to_array
-from nnconvert._model.checkpoint import Checkpoint, Contents
-from nnconvert._model.module import Module
+from nnconvert._errors import OutputError, UnreadableError, UnsupportedError
+from nnconvert._model.arrays import to_array
 from nnconvert._ops.copy import copy
 from nnconvert._ops.copy.report import CopyRefusedError
+from nnconvert._ops.diff import diff
 from nnconvert._ops.open import open_checkpoint
 from tests import torch7_files
 from tests.cases import Case
+from tests.copying import assert_equal, saved
 
-
-@pytest.fixture(autouse=True)
-def in_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    torch.manual_seed(0)
+pytestmark = pytest.mark.usefixtures("cli")  # for its scratch folder
 
 
 def net():
     model = nn.Sequential(nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.ReLU(), nn.Flatten(), nn.Linear(12, 5))
     model(torch.randn(4, 2, 4, 4))
     return model.eval()
-
-
-def saved(value, name, **options):
-    torch.save(value, name, **options)
-    return name
-
-
-def assert_equal(found, wanted):
-    torch.testing.assert_close(dict(found), dict(wanted), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("is_zip", [True, False])
@@ -65,9 +51,9 @@ def test_a_training_checkpoint_keeps_all_but_its_weights(is_zip):
 
 def assert_sound_zip(path):
     """Streaming readers take the CRC from the descriptor after the data, which `zipfile` never reads."""
-    with zipfile.ZipFile(path) as archive, open(path, "rb") as file:  # noqa: PTH123
+    data = Path(path).read_bytes()
+    with zipfile.ZipFile(path) as archive:
         assert archive.testzip() is None
-        data = file.read()
         assert all(data.count(member.CRC.to_bytes(4, "little")) >= 2 for member in archive.infolist())
 
 
@@ -202,116 +188,18 @@ def test_a_sub_module_is_filled_and_the_rest_stays():
     assert_equal(torch.load("out.pth"), target.state_dict() | source.state_dict(prefix="body."))
 
 
-def test_gpt2_matrices_are_transposed_square_ones_too():
-    sizes = {"attn.c_attn": (4, 12), "attn.c_proj": (4, 4), "mlp.c_fc": (4, 16), "mlp.c_proj": (16, 4)}
-    source, wanted = {"wpe.weight": torch.randn(4, 4)}, {}
-    for name, (inputs, outputs) in sizes.items():
-        source |= {f"h.0.{name}.weight": torch.randn(inputs, outputs), f"h.0.{name}.bias": torch.randn(outputs)}
-    wanted = {name: value.t().contiguous() if name.startswith("h.") else value for name, value in source.items()}
-    copy(saved(source, "src.pth"), saved({k: torch.zeros_like(v) for k, v in wanted.items()}, "dst.pth"), "out.pth")
-    assert_equal(torch.load("out.pth"), wanted)
-
-
-def test_a_1x1_convolution_fills_a_linear():
-    source, target, sample = nn.Conv2d(3, 5, 1), nn.Linear(3, 5), torch.randn(2, 3)
-    copy(saved(source.state_dict(), "src.pth"), saved(target.state_dict(), "dst.pth"), "out.pth")
-    target.load_state_dict(torch.load("out.pth"))
-    torch.testing.assert_close(target(sample), source(sample[..., None, None]).flatten(1))
-
-
-def lenet(first, second, classes):
-    stages = [
-        nn.Conv2d(1, first, 5),
-        nn.Tanh(),
-        nn.MaxPool2d(2),
-        nn.Conv2d(first, second, 3),
-        nn.Tanh(),
-        nn.MaxPool2d(2),
-    ]
-    return nn.Sequential(*stages, nn.Flatten(), nn.Linear(24, 12), nn.Tanh(), nn.Linear(12, classes), nn.LogSoftmax(1))
-
-
-class SubSampling(nn.Module):
-    def __init__(self, channels):
-        super().__init__()
-        self.weight, self.bias = (nn.Parameter(torch.zeros(channels)) for _ in range(2))
-
-    def forward(self, x):
-        return nn.functional.avg_pool2d(x, 2, divisor_override=1) * self.weight.view(-1, 1, 1) + self.bias.view(
-            -1, 1, 1
-        )
-
-
-class Abs(nn.Module):
-    forward = staticmethod(torch.abs)
-
-
-EQUIVALENTS = {
-    "torch7/lenet-tanh-logsoftmax": (lambda: lenet(4, 6, 5), lambda x: x),
-    "bigdl/lenet5-sequential": (lambda: lenet(3, 6, 10), lambda x: x[:, None]),
-    "torch7/lenet-mm-subsampling-double": (
-        lambda: nn.Sequential(
-            *(nn.Conv2d(2, 4, (5, 3)), nn.Sigmoid(), SubSampling(4), nn.Conv2d(4, 5, 2), Abs(), SubSampling(5)),
-            *(nn.Flatten(), nn.Linear(20, 4)),
-        ),
-        lambda x: x.float(),
-    ),
-    "bigdl/dilated-and-full-conv": (
-        lambda: nn.Sequential(
-            nn.Conv2d(2, 4, (2, 3), (2, 1), (1, 2), (3, 2)),
-            nn.ReLU(),
-            nn.ConvTranspose2d(4, 6, (4, 3), (3, 2), (0, 1), (2, 1), groups=2),
-        ),
-        lambda x: x,
-    ),
-    "bigdl/nhwc-global-pool-weight-file-v2-4": (
-        lambda: nn.Sequential(
-            *(nn.Conv2d(2, 5, (3, 2), padding=(1, 0)), nn.ReLU6(), nn.AvgPool2d(2), nn.Conv2d(5, 3, 1, bias=False)),
-            *(nn.AdaptiveAvgPool2d(1), nn.Flatten()),
-        ),
-        lambda x: x.permute(0, 3, 1, 2),
-    ),
-}
-
-
-@pytest.mark.parametrize("name", EQUIVALENTS)
-def test_an_old_frameworks_model_computes_the_same_as_a_sequential(name):
-    case, (build, prepare) = Case(name), EQUIVALENTS[name]
-    target = build()
-    copy(case.file, saved(target.state_dict(), "dst.pth"), "out.pth")
-    target.load_state_dict(torch.load("out.pth"))
-    result = target(prepare(torch.from_numpy(case.arrays("input")[0])))
-    np.testing.assert_allclose(result.detach(), case.arrays("output")[0], atol=1e-5)
-
-
-def channels_last_model(kernel, matrix, between):
-    convolution = Module(
-        "SpatialConvolution", "bigdl", {"weight": from_array(kernel.numpy())}, attributes={"format": "NHWC"}
-    )
-    linear = Module("Linear", "bigdl", {"weight": from_array(matrix.numpy())})
-    top = Module("Sequential", "bigdl", children={"0": convolution, "1": Module(between, "bigdl"), "2": linear})
-    tensors = {"0.weight": convolution.parameters["weight"], "2.weight": linear.parameters["weight"]}
-    return Checkpoint("model", Contents("bigdl", top, []), None, tensors, top)
-
-
-def test_a_linear_after_a_channels_last_flatten_has_its_inputs_reordered():
-    kernel, matrix, sample = torch.randn(1, 2, 2, 2, 3), torch.randn(4, 2 * 3 * 3), torch.randn(1, 2, 3, 4)
-    target = nn.Sequential(nn.Conv2d(2, 3, 2, bias=False), nn.Flatten(), nn.Linear(18, 4, bias=False))
-    copy(channels_last_model(kernel, matrix, "Reshape"), saved(target.state_dict(), "dst.pth"), "out.pth")
-    target.load_state_dict(torch.load("out.pth"))
-    maps = torch.einsum("nchwij,ijco->nhwo", sample.unfold(2, 2, 1).unfold(3, 2, 1), kernel[0])
-    torch.testing.assert_close(target(sample), maps.flatten(1) @ matrix.t())
-    with pytest.raises(CopyRefusedError, match="channels-last"):
-        copy(channels_last_model(kernel, matrix, "Transpose"), "dst.pth")
-
-
-def test_a_temporal_convolution_fills_a_conv1d():
-    source, target = open_checkpoint(Case("torch7/temporal-lookup-text-cnn").file, module="1.1.0"), nn.Conv1d(5, 3, 3)
-    copy(source, saved(target.state_dict(), "dst.pth"), "out.pth")
-    target.load_state_dict(torch.load("out.pth"))
-    weight, bias = (torch.from_numpy(to_array(tensor)).float() for tensor in source.tensors.values())
-    frames = torch.randn(3, 5)
-    torch.testing.assert_close(target(frames.t())[:, 0], weight @ frames.flatten() + bias)
+def test_copy_and_diff_hold_no_tensor_in_memory():
+    for name, dtype in (("src.pth", torch.float32), ("dst.pth", torch.bfloat16)):
+        saved({"w": torch.rand(1 << 23).to(dtype)}, name)
+    tracemalloc.start()
+    try:
+        copy("src.pth", "dst.pth", "out.pth")
+        (result,) = diff("src.pth", "out.pth").tensors
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert result.status == "cast"
+    assert peak < 12 << 20
 
 
 @pytest.mark.parametrize(
@@ -333,49 +221,3 @@ def test_an_old_torch7_norm_gets_its_inverse_deviation(tmp_path):
     source = {"0.running_mean": torch.zeros(2), "0.running_var": torch.tensor([3.75, 15.75])}
     copy(saved(source, "src.pth"), "dst.t7", "out.t7")
     assert np.array([0.5, 0.25]).tobytes() in (tmp_path / "out.t7").read_bytes()
-
-
-def onnx_mlp(storage):
-    """Two square layers: a Gemm, and a MatMul whose weight has lost its name, as exporters write them."""
-    dtype = np.float16 if storage == "typed integers" else np.float32
-    kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-    shapes = {"0.weight": (4, 4), "0.bias": (4,), "onnx::MatMul_7": (4, 4), "1.bias": (4,)}
-    arrays = {name: np.zeros(shape, dtype) for name, shape in shapes.items()}
-    weights = [
-        helper.make_tensor(name, kind, a.shape, a) if storage.startswith("typed") else numpy_helper.from_array(a, name)
-        for name, a in arrays.items()
-    ]
-    nodes = [
-        helper.make_node("Reshape", ["x", "shape"], ["rows"]),
-        helper.make_node("Gemm", ["rows", "0.weight", "0.bias"], ["hidden"], transB=1),
-        helper.make_node("MatMul", ["hidden", "onnx::MatMul_7"], ["product"]),
-        helper.make_node("Add", ["1.bias", "product"], ["y"]),
-    ]
-    ports = [[helper.make_tensor_value_info(name, kind, [2, 4])] for name in "xy"]
-    graph = helper.make_graph(
-        nodes, "mlp", *ports, [*weights, helper.make_tensor("shape", TensorProto.INT64, [2], [-1, 4])]
-    )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-    external = {"all_tensors_to_one_file": storage == "one data file", "size_threshold": 0}
-    onnx.save(model, "dst.onnx", save_as_external_data="data file" in storage, **external)
-    return dtype
-
-
-@pytest.mark.parametrize("storage", ["raw", "typed floats", "typed integers", "one data file", "a data file each"])
-def test_an_onnx_model_computes_what_the_source_does(storage, tmp_path):
-    source, sample = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), torch.randn(2, 4)
-    dtype = onnx_mlp(storage)
-    before = list(tmp_path.iterdir())
-    copy(saved(source, "src.pth"), "dst.onnx", "out.onnx")
-    for path in before:
-        path.unlink()
-    session = onnxruntime.InferenceSession("out.onnx", providers=["CPUExecutionProvider"])
-    (result,) = session.run(None, {"x": sample.numpy().astype(dtype)})
-    np.testing.assert_allclose(result, source(sample).detach(), atol=5e-3)
-
-
-def test_an_onnx_model_whose_norms_were_folded_away_is_refused():
-    onnx_mlp("raw")
-    source = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.BatchNorm1d(4))
-    with pytest.raises(NnconvertError, match="fold norms"):
-        copy(saved(source, "src.pth"), "dst.onnx", "out.onnx")

@@ -11,6 +11,7 @@ from torch import nn
 from nnconvert._errors import UnreadableError
 from nnconvert._ops.copy import copy
 from nnconvert._ops.diff import diff
+from nnconvert._ops.export import export
 from tests.cases import Case
 
 NAN, INF = math.nan, math.inf
@@ -103,6 +104,27 @@ def test_a_copy_into_another_frameworks_layouts_is_all_renames(tmp_path):
     assert [tensor.status for tensor in diff(source, tmp_path / "out.pth").tensors] == ["renamed"] * 4
 
 
+def test_a_model_equals_its_own_export_whatever_its_layouts(tmp_path):
+    source = Case("bigdl/nhwc-global-pool-weight-file-v2-4").file
+    export(source, tmp_path / "out.safetensors")
+    assert not diff(source, tmp_path / "out.safetensors").differs
+
+
+def test_a_transposed_square_matrix_is_reshaped_and_not_changed(compare):
+    a = {"h.0.up.weight": torch.randn(4, 8), "h.0.up.bias": torch.randn(8)} | nn.Linear(4, 4).state_dict(
+        prefix="h.0.o."
+    )
+    found = compare(a, {name: value.t() for name, value in a.items()})["h.0.o.weight"]
+    assert (found.status, found.relative) == ("reshaped", 0)
+
+
+@pytest.mark.filterwarnings("ignore:.*quantize")
+def test_quantized_tensors_are_compared_by_their_real_values(compare):
+    a, b = ({"t": torch.quantize_per_tensor(torch.tensor([scale]), scale, 0, torch.qint8)} for scale in (1.0, 2.0))
+    assert compare(a, a)["t"].status == "same"
+    assert compare(a, b)["t"].max_abs == 1
+
+
 def test_packed_tensors_are_compared_as_bytes(compare):
     one, other = ({"t": torch.full((4,), n, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)} for n in (1, 2))
     assert compare(one, one)["t"].status == "same"
@@ -132,7 +154,7 @@ def test_the_command_keeps_parameters_apart_from_statistics(cli):
     assert code == 1
     assert ["2", "2", "of", "2", "5%", "█" * 16] in map(str.split, parameters.splitlines())
     assert "unchanged: 0-1" in parameters
-    assert "only the statistics changed: 1" in statistics
+    assert "Only the statistics changed in: 1" in statistics
 
 
 def test_json_is_strict(cli):

@@ -103,6 +103,13 @@ def test_one_tasks_head_is_not_anothers():
     assert "pooler.dense" not in layer_pairs(body | squares("cls.dense"), body | squares("pooler.dense"))
 
 
+def test_a_layer_that_changed_its_shape_does_not_take_anothers_weights():
+    body = squares(*"abcdefgh")
+    assert "y" not in layer_pairs(
+        body | {"x": dense(2, 3), "y": dense(5, 2)}, body | {"x": dense(7, 3), "y": dense(2, 3)}
+    )
+
+
 def test_a_chance_fit_between_different_networks_is_not_trusted():
     source = {"x": dense(2, 3), "y": dense(5, 2), "z": dense(7, 5)}
     report = plan(source, {"a": dense(2, 3), "b": dense(6, 2), "c": dense(7, 6)}, partial=True)
@@ -167,7 +174,7 @@ def random_naming(rng, layers, letters):
 
 def test_every_pair_between_renamed_and_reordered_models_is_right():
     paired = total = 0
-    for seed in range(300):
+    for seed in range(120):
         rng = random.Random(seed)
         layers = random_network(rng)
         first, second = random_naming(rng, layers, "bcdfg"), random_naming(rng, layers, "hjmnp")

@@ -44,7 +44,9 @@ def write_patched(
     if encoded and checkpoint.format != "onnx":
         raise UnsupportedError(f"{encoded[0].name} is not stored as plain values, so it cannot be replaced. {_WAY_OUT}")
     if any(edit.source and edit.source.path != edit.source.shown_as.absolute() for edit in edits):
-        raise UnsupportedError(f"the model is inside an archive. Unpack it first. Or: {_WAY_OUT}")
+        raise UnsupportedError(
+            "the model is inside an archive. Unpack it, or add --safetensors or --pth for the weights."
+        )
 
     is_sharded = checkpoint.format.endswith("-shards")
     is_folder = is_sharded or out.is_dir() or (checkpoint.path.is_dir() and not out.suffix)

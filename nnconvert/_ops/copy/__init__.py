@@ -17,12 +17,14 @@ from nnconvert._ops.copy.report import (
     Copied,
     CopyRefusedError,
     CopyReport,
+    Kept,
     kept_tensors,
     plan_notes,
     surroundings_notes,
 )
 from nnconvert._ops.copy.sharing import Sharing, find_sharing
 from nnconvert._ops.open import Model, PathLike, as_checkpoint
+from nnconvert._ops.pairing.layers import grouped, layer_name
 from nnconvert._ops.pairing.weights import adapted, weights_of
 from nnconvert._ops.progress import Progress
 from nnconvert._ops.rename import new_names
@@ -145,15 +147,21 @@ def _refusal(plan: Plan, report: CopyReport, sharing: Sharing, *, is_onnx: bool,
     if unfilled and not (partial and report.copied):
         share = f"{len(unfilled):,} of DST's {plural(len(plan.targets), 'tensor')}"
         keep = ", or add --partial to keep them" if report.copied else ", or try --rename or --by position"
-        mismatches = [f"{kept.name}: {kept.why}" for kept in unfilled[:_MISMATCHES_SHOWN]]
-        way_out = f"Pair them in a map (--save-map FILE, edit it, --map FILE){keep}."
-        return "\n".join([f"{share} would stay unfilled, so nothing was written. First:", *mismatches, way_out])
+        mismatches = [f"{kept.name}: {kept.why}" for kept in _worst(unfilled)]
+        way_out = f"Pair them in a map (--save-map, then --map){keep}."
+        return "\n".join([f"{share} would stay unfilled, so nothing was written:", *mismatches, way_out])
     if is_onnx and not partial and (lost := _without_a_place(plan)):
         return (
             f"DST has no place for {listing(lost, 3)}. Exporters fold norms into the layer before, and merge equal "
             "tensors, so OUT could be wrong.\nExport SRC anew, or add --partial if DST does not use these."
         )
     return None
+
+
+def _worst(unfilled: list[Kept]) -> list[Kept]:
+    """One for each of a few layers, and first those that nothing in SRC could fill."""
+    layers = grouped(sorted(unfilled, key=lambda kept: not kept.name.endswith("weight")), lambda k: layer_name(k.name))
+    return sorted((kept[0] for kept in layers.values()), key=lambda kept: bool(kept.candidates))[:_MISMATCHES_SHOWN]
 
 
 def _without_a_place(plan: Plan) -> list[str]:

@@ -52,11 +52,12 @@ def _checked(axes: Shape, place: str) -> Shape:
 
 def apply_map(plan: Plan, entries: list[Entry], notes: list[str]) -> None:
     sources, targets = _index(plan.sources), _index(plan.targets)
-    first = next((n for n, e in enumerate(entries) if e.source in sources or e.target in targets), 0)
+    known = (sources.keys() | targets.keys()) - {""}
+    first = next((n for n, entry in enumerate(entries) if not known.isdisjoint(entry[:2])), max(len(entries) - 1, 0))
     if first:
         notes.append(f"the map's {listing([entry.place for entry in entries[:first]])}: taken as a title")
     if not entries:
-        raise UsageError("the map holds no pairs. Write one a line: NAME_IN_SRC -> NAME_IN_DST.")
+        raise UsageError("the map holds no pairs. Write one a line: SRC_NAME -> DST_NAME.")
     # A line about a tensor overrules one about its layer, wherever the two stand.
     entries = sorted(entries[first:], key=lambda entry: len(targets.get(entry.target, ())))
     decided: dict[Weight, Entry] = {}
@@ -75,7 +76,7 @@ def apply_map(plan: Plan, entries: list[Entry], notes: list[str]) -> None:
 def _entry_pairs(entry: Entry, sources: Index, targets: Index) -> Iterator[tuple[Weight, Pair | None]]:
     is_kept = entry.source.lower() == KEEP
     if not entry.target:
-        raise UsageError(f"{entry.place} is not a pair: {entry.source[:80]!r}. Write NAME_IN_SRC -> NAME_IN_DST.")
+        raise UsageError(f"{entry.place} is not a pair: {entry.source[:80]!r}. Write just SRC_NAME -> DST_NAME.")
     if not is_kept and entry.source not in sources and entry.source in targets and entry.target in sources:
         raise UsageError(f"{entry.place} has DST's name first. Write {entry.target} -> {entry.source}.")
     inside = _look_up(entry, entry.target, targets, "DST")

@@ -26,6 +26,7 @@ class Plan:
         self.pairs: dict[Weight, Pair] = {}  # by target
         self.reasons: dict[Weight, str] = {}
         self.closed: set[Weight] = set()  # targets that the map has had its say about
+        self._namesakes: set[Weight] = set()  # on both sides, whether they fit or not
         self._untrusted: dict[Layer, list[Layer]] = {}
         self._source_layers = layers_of(weight for weight in sources if not weight.is_constant)
         self._target_layers = layers_of(weight for weight in targets if not weight.is_constant)
@@ -61,13 +62,19 @@ class Plan:
                 self.reasons[target] = "SRC has this name, but numbers its layers otherwise; --by name trusts it"
             else:
                 pairs[target] = Pair(source, target, "name")
+                self._namesakes |= {source, target}
         for layer in self._target_layers:
             self.add([pairs[target] for target in layer.weights.values() if target in pairs])
+        for target, pair in pairs.items():  # a lone number in a graph may be a trained scale
+            if target.is_constant and target.tensor.numel == 1 and not target.is_whole_numbers:
+                self.add([pair])
 
     def pair_by_structure(self) -> None:
         sources, targets = self._open_layers()
         ways = {x: {self.pairs[w].how for w in x.weights.values() if w in self.pairs} for x in self._target_layers}
         named = [layer for layer, how in ways.items() if "name" in how]
+        if 2 * len(named) > len(ways):  # the same naming, so a namesake that does not fit is a layer that was changed
+            sources, targets = (_without(side, self._namesakes) for side in (sources, targets))
         found = match_layers(sources, targets, named)
         # One side may list a tied layer twice and the other once, so what is left gets a second chance without repeats.
         source_repeats, target_repeats = _repeats(self._source_layers), _repeats(self._target_layers)
@@ -145,6 +152,10 @@ def _layer_pairs(source: Layer, target: Layer, how: str) -> list[Pair]:
     return [
         Pair(source.weights[role], weight, how) for role, weight in target.weights.items() if role in source.weights
     ]
+
+
+def _without(layers: list[Layer], weights: set[Weight]) -> list[Layer]:
+    return [layer for layer in layers if weights.isdisjoint(layer.weights.values())]
 
 
 def _repeats(layers: list[Layer]) -> set[Layer]:

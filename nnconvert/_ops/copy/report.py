@@ -96,4 +96,4 @@ def surroundings_notes(target: Checkpoint, filled: Collection[str]) -> Iterator[
         yield f"also changed, as they share their bytes with the new weights: {listing(shared, 3)}"
     changed = {key for key in target.others for name in shared if f"{name}.".startswith(f"{key}.")}
     if stale := [key for key in target.others if key not in changed and _FOLLOWS_THE_WEIGHTS.search(key)]:
-        yield f"kept, but no longer belonging to the weights: {listing(stale)}. Start the optimizer and averages anew"
+        yield f"no longer belonging to the weights: {listing(stale)}. It was kept; reset it before you resume training"

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from nnconvert._errors import UsageError
@@ -84,13 +84,12 @@ def diff(
 
 def _measure_all(
     pairs: dict[Weight, Weight], tolerance: Tolerance, progress: Progress | None
-) -> Iterator[tuple[Weight, Distance]]:
+) -> Iterator[tuple[Weight, Distance | None]]:
     """Reading, CRCs and numpy all release the interpreter's lock, so large tensors go to threads."""
-    comparable = [pair for pair in pairs.items() if not shape_misfit(*pair)]
-    meter = Meter(progress, sum(one.tensor.nbytes for one, _ in comparable))
+    meter = Meter(progress, sum(one.tensor.nbytes for one in pairs))
     threads = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
     try:
-        jobs = {one: partial(_measure_pair, one, other, tolerance) for one, other in comparable}
+        jobs = {one: partial(_measure_pair, one, other, tolerance) for one, other in pairs.items()}
         futures = {one: threads.submit(job) for one, job in jobs.items() if one.tensor.nbytes >= CHUNK_BYTES}
         for one, job in jobs.items():
             yield one, futures[one].result() if one in futures else job()
@@ -99,8 +98,15 @@ def _measure_all(
         threads.shutdown(cancel_futures=True)
 
 
-def _measure_pair(one: Weight, other: Weight, tolerance: Tolerance) -> Distance:
-    return measure(one.name, adapted(one, other)[0], dequantized(other.tensor), tolerance)
+def _measure_pair(one: Weight, other: Weight, tolerance: Tolerance) -> Distance | None:
+    """Where the layouts differ and the shapes do not, the reading that changes less is the right one."""
+    first, second = dequantized(one.tensor), dequantized(other.tensor)
+    readings = [measure(one.name, first, second, tolerance)] if first.shape == second.shape else []
+    if not shape_misfit(one, other):
+        relaid, transform = adapted(one, other)
+        if transform:
+            readings.append(replace(measure(one.name, relaid, second, tolerance), is_relaid=True))
+    return min(readings, key=lambda distance: distance.change, default=None)
 
 
 def _entry(
@@ -129,7 +135,7 @@ def _status(one: Weight, other: Weight, distance: Distance | None, tolerance: To
     is_equal = distance.is_close or distance.is_cast
     if is_equal and without_wrappers(one.alias) != without_wrappers(other.alias):
         return "renamed"
-    if adapted(one, other)[1]:
+    if distance.is_relaid:
         return "reshaped"
     if distance.is_close and (any(tolerance) or one.tensor.dtype == other.tensor.dtype):
         return "same"

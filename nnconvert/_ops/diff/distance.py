@@ -33,6 +33,7 @@ class Distance:
     is_close: bool = True
     is_cast: bool = True  # one is exactly the other, cast to its dtype
     is_measured: bool = True
+    is_relaid: bool = False  # the first was brought into the layout of the second
 
     @property
     def relative(self) -> float:
