@@ -1,5 +1,6 @@
 """Shapes, work and receptive fields through a whole model."""
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -21,6 +22,8 @@ from nnconvert._model.tensor import Shape
 from nnconvert._ops.onnx.signpost import signpost
 from nnconvert._ops.open import Model, as_checkpoint
 from nnconvert._wording import shape_text
+
+_MOST_VALUES = 1 << 44
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,8 @@ def _checked(input_shapes: Sequence[Sequence[int]]) -> list[Shape]:
     for shape in input_shapes:
         if not isinstance(shape, Sequence) or min(shape, default=1) < 1:
             raise UsageError(f"an input shape is a list of sizes from 1 up, such as [1, 3, 224, 224], not {shape}.")
+        if math.prod(shape) > _MOST_VALUES:
+            raise UsageError(f"an input of {shape_text(shape)} is larger than any machine holds. Check --input-shape.")
     return [tuple(shape) for shape in input_shapes]
 
 

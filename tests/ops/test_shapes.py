@@ -175,6 +175,13 @@ def test_onnx_misfits_name_the_node_and_what_would_fit(tmp_path, shape, words):
         shapes(path, [shape])
 
 
+@pytest.mark.parametrize(("typed", "words"), [("1,0", "sizes from 1 up"), ("99999999,99999999", "larger than any")])
+def test_impossible_input_shapes_are_refused(cli, tmp_path, typed, words):
+    code, _, err = cli("shapes", as_pth(nn.ReLU(), tmp_path), "--input-shape", typed)
+    assert code == 2
+    assert words in err
+
+
 def test_the_command_prints_a_row_for_each_layer(cli, tmp_path):
     as_pth(nn.Sequential(nn.Conv2d(3, 4, 3, 2, 1), nn.MaxPool2d(2)), tmp_path)
     rows = [line.split() for line in cli("shapes", "model.pth", "--input-shape", "1x3x8x8").out.splitlines()]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper, inliner, numpy_helper
+from onnx.checker import ValidationError
 
 from nnconvert import _limits
 from nnconvert._errors import UsageError, damaged
@@ -25,7 +26,7 @@ from nnconvert._wording import plural, shape_text
 _Results = dict[Hashable, list[Known | None]]
 
 # What the onnx package, or our own reading of a node, raises for a graph that breaks the standard.
-_MALFORMED = (LookupError, TypeError, ValueError, ArithmeticError, RuntimeError, onnx.checker.ValidationError)
+_MALFORMED = (AttributeError, LookupError, TypeError, ValueError, ArithmeticError, RuntimeError, ValidationError)
 _CONSTANT_TYPES = {"value_int": np.int64, "value_ints": np.int64, "value_float": np.float32, "value_floats": np.float32}
 # How many of its inputs may be parameters. The rest are settings, or running statistics.
 _PARAMETER_INPUTS = {"BatchNormalization": 3, "DequantizeLinear": 1, "QuantizeLinear": 1, "Resize": 1, "Upsample": 1}
