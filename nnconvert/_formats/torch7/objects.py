@@ -91,7 +91,7 @@ class _Parser:
 
     def _check_end(self) -> None:
         left = self.stream.cursor.remaining
-        if left > _TRAILING_BYTES or self.stream.cursor.take(left).strip(b"\0\r\n"):
+        if left > _TRAILING_BYTES or self.stream.cursor.take(left).strip(b"\0\r\n "):
             raise damaged(f"{left:,} bytes follow the end of its Torch7 object")
 
     def _next(self) -> Any:
