@@ -99,7 +99,7 @@ def _start(name: str, steps: int) -> str:
 def _parts(names: Iterable[str], others: Iterable[str]) -> str:
     """Lists `names` by the largest parts of the model that hold none of `others`."""
     mixed = {_start(name, steps + 1) for name in others for steps in range(name.count(".") + 1)}
-    parts = {}
+    parts: dict[str, None] = {}
     for name in names:
         starts = (_start(name, steps + 1) for steps in range(name.count(".")))
         parts[next((start for start in starts if start not in mixed), name)] = None

@@ -116,6 +116,8 @@ def test_shards_become_a_folder_with_their_config(tmp_path):
     (old / "config.json").write_text("{}")
     (old / "tf_model.h5").write_text("stale")
     copy(saved(source, "src.pth"), old, "new")
+    copy("src.pth", old, "one.safetensors")
+    assert_equal(load_file("one.safetensors"), source)
     assert_equal({name: load_file(f"new/{file}")[name] for name, file in files.items()}, source)
     assert {path.name for path in old.iterdir()} - {path.name for path in (tmp_path / "new").iterdir()} == {
         "tf_model.h5"

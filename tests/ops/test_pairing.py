@@ -139,6 +139,10 @@ def test_position_follows_numbers_and_roles_whatever_the_file_sorted():
     assert pairs == {f"{name}.{leaf}": f"s{n}.{leaf}" for n, name in enumerate(target) for leaf in NORM}
 
 
+def test_position_keeps_a_files_order_that_only_happens_to_be_sorted():
+    assert layer_pairs(squares("1", "fc"), squares("y", "x"), by="position") == {"y": "1", "x": "fc"}
+
+
 def test_position_stops_where_the_orders_part():
     source = {"a": SQUARE, "b": {"weight": (4, 4)}, "c": SQUARE, "d": SQUARE}
     assert [c.to for c in plan(source, squares(*"zyxw"), by="position").copied] == ["z.weight", "z.bias", "y.weight"]

@@ -1,11 +1,12 @@
 """Writes a copy of a model file in which some tensors have new values, and every other byte is as it was."""
 
+import os
 import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from nnconvert._errors import UnsupportedError
-from nnconvert._formats.folders import model_files, visible_entries
+from nnconvert._formats.folders import MODEL_SUFFIXES, model_files, visible_entries
 from nnconvert._formats.output import Stage, staged_folder
 from nnconvert._formats.patch.archive import copy_archive, mend_checksums
 from nnconvert._formats.patch.edits import Edit, apply_edits, stored_edits
@@ -28,7 +29,7 @@ def check_patchable(checkpoint: Checkpoint) -> None:
 def write_patched(
     checkpoint: Checkpoint,
     values: Mapping[str, Tensor],
-    out: Path,
+    out: str | os.PathLike[str],
     *,
     force: bool,
     inputs: Iterable[Path],
@@ -48,19 +49,29 @@ def write_patched(
             "the model is inside an archive. Unpack it, or add --safetensors or --pth for the weights."
         )
 
-    is_sharded = checkpoint.format.endswith("-shards")
-    is_folder = is_sharded or out.is_dir() or (checkpoint.path.is_dir() and not out.suffix)
-    folder, name = (out, main.name) if is_folder else (out.parent, out.name)
-    names = {main: name} | (_shard_names(others) if is_sharded else _side_file_names(name, others))
-    if is_folder and (is_sharded or checkpoint.path.is_dir()):
-        names = _companions(main.parent) | names
+    folder, names = _output_names(checkpoint, out)
     with staged_folder(folder, force=force, inputs=inputs) as stage:
         _write_files(stage, names, by_file, track)
         if checkpoint.format == "onnx" and (encoded or others):
             from nnconvert._formats.patch.onnx import rewrite_model
 
-            rewrite_model(stage.path(name), encoded, main.parent, names)
+            rewrite_model(stage.path(names[main]), encoded, main.parent, names)
     return [folder / name for name in names.values()]
+
+
+def _output_names(checkpoint: Checkpoint, out: str | os.PathLike[str]) -> tuple[Path, dict[Path, str]]:
+    """The folder to write in, and each file's name there."""
+    path, (main, *others) = Path(out), checkpoint.contents.files
+    if checkpoint.format.endswith("-shards"):
+        if any(shard.parent != main.parent for shard in others):
+            raise UnsupportedError(f"its shards lie in other folders than its index. {_WAY_OUT}")
+        return path, {file: file.name for file in (main, *others)} | _companions(main.parent)
+    if checkpoint.path.is_dir() and path.suffix.lower() not in MODEL_SUFFIXES:
+        companions = {file: name for file, name in _companions(main.parent).items() if file not in others}
+        return path, {main: main.name} | _side_file_names(main.name, others) | companions
+    if path.is_dir() or os.fspath(out).endswith(("/", os.sep)):
+        path /= main.name
+    return path.parent, {main: path.name} | _side_file_names(path.name, others)
 
 
 def _write_files(stage: Stage, names: dict[Path, str], edits: dict[Path | None, list[Edit]], track: Track) -> None:
@@ -76,12 +87,6 @@ def _write_files(stage: Stage, names: dict[Path, str], edits: dict[Path | None, 
         else:
             shutil.copyfile((source or Source(file)).path, path)
             apply_edits(path, own, {}, track)
-
-
-def _shard_names(shards: list[Path]) -> dict[Path, str]:
-    if len({shard.parent for shard in shards}) > 1:
-        raise UnsupportedError(f"its shards lie in several folders. {_WAY_OUT}")
-    return {shard: shard.name for shard in shards}
 
 
 def _side_file_names(model: str, side_files: list[Path]) -> dict[Path, str]:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from nnconvert._errors import UnsupportedError, UsageError, blaming
 from nnconvert._formats.output import staged_file
-from nnconvert._formats.patch import check_patchable
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._ops.copy.map_file import Entry, entries_of, map_text, read_map
 from nnconvert._ops.copy.output import new_values, weights_format, write_copy
@@ -57,11 +56,8 @@ def copy(
     if by not in ("auto", "name", "position"):
         raise UsageError(f"--by takes auto, name or position, not {by!r}.")
     source, target = _with_tensors(src), _with_tensors(dst)
-    with blaming(target.path):
-        to = weights_format(target, out, to)
-        if out is not None and to is None:
-            check_patchable(target)
     notes: list[str] = []
+    to = weights_format(target, out, to, notes)
     inputs = [*source.contents.files, *target.contents.files]
     sources, targets = weights_of(source, new_names(source.tensors, (), rename or {}, notes)), weights_of(target)
     globs = [transpose] if isinstance(transpose, str) else transpose
@@ -74,6 +70,8 @@ def copy(
         with blaming(Path(map)):
             apply_map(plan, read_map(Path(map)), notes)
     _pair(plan, by)
+    if by == "position" and any(side.format.startswith("safetensors") for side in (source, target)):
+        notes.append("safetensors files often list their tensors sorted by name; check the pairs with --dry-run")
 
     overflows: Counter[str] = Counter()
     values = new_values(list(plan.pairs.values()), overflows)

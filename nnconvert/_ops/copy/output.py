@@ -5,9 +5,9 @@ from collections.abc import Hashable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
-from nnconvert._errors import UnsupportedError, UsageError
+from nnconvert._errors import UnsupportedError, UsageError, blaming
 from nnconvert._formats.output import staged_file
-from nnconvert._formats.patch import write_patched
+from nnconvert._formats.patch import check_patchable, write_patched
 from nnconvert._model.arrays import Array, array_chunks, computed_tensor
 from nnconvert._model.cast import cast, cast_array
 from nnconvert._model.checkpoint import Checkpoint
@@ -23,13 +23,17 @@ from nnconvert._ops.progress import Meter, Progress
 _FORMAT_BY_SUFFIX = {".safetensors": "safetensors", ".pth": "pytorch", ".pt": "pytorch", ".onnx": "onnx", ".npz": "npz"}
 
 
-def weights_format(target: Checkpoint, out: PathLike | None, to: str | None) -> str | None:
+def weights_format(target: Checkpoint, out: PathLike | None, to: str | None, notes: list[str]) -> str | None:
     """None keeps DST's format. An extension that names another one asks for the weights alone."""
     suffix = Path(out or "").suffix.lower()
-    named = _FORMAT_BY_SUFFIX.get(suffix)
-    is_like_target = suffix == target.path.suffix.lower() or named in (None, target.format.partition("-")[0])
-    if to is None and is_like_target:
+    own = target.format if target.format.endswith("-shards") else target.format.partition("-")[0]
+    if to is None and (suffix == target.path.suffix.lower() or _FORMAT_BY_SUFFIX.get(suffix, own) == own):
+        if out is not None:
+            with blaming(target.path):
+                check_patchable(target)
         return None
+    if to is None:
+        notes.append(f"DST is {target.format} and OUT ends in {suffix}, so OUT holds just the weights")
     to = target_format(to, out)
     if to not in ("safetensors", "pth"):
         raise UsageError(f"copy keeps DST's format ({target.format}), or writes --safetensors or --pth, but not {to}.")
@@ -78,7 +82,7 @@ def write_copy(
         ties = find_ties(target.tensors)
         once = {name: tensor for name, tensor in values.items() if ties.get(name) not in values}
         meter = Meter(progress, sum(tensor.nbytes for tensor in once.values()))
-        return write_patched(target, once, Path(out), force=force, inputs=inputs, track=meter.track)
+        return write_patched(target, once, out, force=force, inputs=inputs, track=meter.track)
     tensors = {name: values.get(name, tensor) for name, tensor in target.tensors.items()}
     tensors = {name: tensor for name, tensor in tensors.items() if tensor.storage is not None}
     if quantized := [name for name, tensor in tensors.items() if tensor.dtype.kind in ("quantized", "packed")]:

@@ -42,8 +42,8 @@ def tokens(name: str) -> Tokens:
     return tuple(_ORDINALS.get(word, word) if word else int(digits) for word, digits in found)
 
 
-def natural_order(name: Tokens) -> list[tuple[int, str]]:
-    return [(token, "") if isinstance(token, int) else (-1, token) for token in name]
+def natural_order(name: Tokens) -> list[tuple[str, int]]:
+    return [("", token) if isinstance(token, int) else (token, 0) for token in name]
 
 
 def in_model_order(names: list[str]) -> list[str]:
