@@ -14,6 +14,12 @@ class Reference(NamedTuple):
         return f"{self.module}.{self.name}" if self.module else self.name
 
 
+class StateDict(dict[Any, Any]):
+    """An OrderedDict. A state dict's has each module's version, without which some models refuse to load it."""
+
+    versions: Any = None
+
+
 @dataclass(slots=True, eq=False, repr=False)
 class Record:
     """An object that the file would have built: by calling `maker` with `args`, then filling the result."""

@@ -1,6 +1,7 @@
 """A file's contents as the objects that torch works with, and such objects as a file."""
 
 import argparse
+from collections import OrderedDict
 from collections.abc import Hashable
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from nnconvert import _limits
 from nnconvert._errors import UsageError
 from nnconvert._model.module import Module, join
-from nnconvert._model.record import Record, Reference
+from nnconvert._model.record import Record, Reference, StateDict
 from nnconvert._model.tensor import Tensor
 from nnconvert._model.walk import members
 from nnconvert._runtime.foreign_code import reason
@@ -64,9 +65,12 @@ class StateMaker:
 
     def _mapping(self, value: Any, depth: int) -> Any:
         is_namespace = isinstance(value, Record) and value.class_name in ("argparse.Namespace", "types.SimpleNamespace")
-        made = self._made[id(value)] = argparse.Namespace() if is_namespace else {}
+        is_ordered = isinstance(value, StateDict)
+        made = self._made[id(value)] = argparse.Namespace() if is_namespace else OrderedDict() if is_ordered else {}
         entries = made if isinstance(made, dict) else vars(made)
         entries.update({self._key(key, depth): self.make(item, depth) for key, item in members(value).items()})
+        if is_ordered and value.versions is not None:
+            vars(made)["_metadata"] = self.make(value.versions, depth)
         return made
 
     def _key(self, key: Any, depth: int) -> Any:

@@ -35,7 +35,7 @@ class ModuleMaker:
         if type(state) is tuple and _is_quantized(record.class_name) and "Conv" in record.class_name:
             record.state = state
             return self._opaque(record)
-        if type(state) is not dict or not all(table in state for table in _TABLES):
+        if not isinstance(state, dict) or not all(table in state for table in _TABLES):
             return None
         source = self._sources.get(record.maker) if isinstance(record.maker, Reference) else None
         return self.add(record, Module(_class_name(record), "pytorch", source=source), state)

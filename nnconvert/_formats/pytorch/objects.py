@@ -10,7 +10,7 @@ from nnconvert._formats.budget import Budget
 from nnconvert._formats.pytorch import numpy_values, tensors
 from nnconvert._formats.pytorch.modules import ModuleMaker
 from nnconvert._model.checkpoint import Contents
-from nnconvert._model.record import Record, Reference
+from nnconvert._model.record import Record, Reference, StateDict
 from nnconvert._model.source import Source
 from nnconvert._model.storage import FileStorage
 from nnconvert._model.tensor import Tensor
@@ -40,7 +40,7 @@ class Objects:
     def _plain_calls(self) -> dict[Reference, Callable[..., Any]]:
         by_name: dict[str, Callable[..., Any]] = {
             "builtins.dict": self._dict,
-            "collections.OrderedDict": self._dict,
+            "collections.OrderedDict": lambda items=(): StateDict(self._dict(items)),
             "collections.Counter": self._dict,
             "collections.defaultdict": lambda *_: {},
             "builtins.list": lambda items=(): list(self._counted(items)),
@@ -91,8 +91,10 @@ class Objects:
     def build(self, target: Any, state: Any) -> Any:
         if isinstance(target, Tensor):
             return tensors.restore_variable(target, state)
+        if isinstance(target, StateDict) and isinstance(state, dict):
+            target.versions = state.get("_metadata")
         if not isinstance(target, Record):
-            return target  # a state dict's `_metadata` holds nothing but version numbers
+            return target
         if isinstance(target.maker, Reference):
             if target.maker in tensors.VARIABLES:
                 return tensors.restore_variable(target, state)
