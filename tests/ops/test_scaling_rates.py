@@ -124,9 +124,8 @@ def test_frozen_parameters(check):
     assert not check(model).recorded
     model[0].weight.requires_grad_(False)
     result = check(model)
-    assert result.layerwise_scaled
+    assert (result.recorded, result.layerwise_scaled) == (True, False)
     assert scales(result)["0"] == (0, None)
-    assert not check(model.requires_grad_(False)).layerwise_scaled
 
 
 @pytest.fixture

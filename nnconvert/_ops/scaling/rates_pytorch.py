@@ -37,7 +37,7 @@ def optimizer_rates(checkpoint: Checkpoint, optimizers: dict[str, Table]) -> Ite
 
 
 def frozen_rates(checkpoint: Checkpoint) -> Iterator[Rates]:
-    """Only a tensor that was saved as a parameter knows whether it is frozen."""
+    """Only a tensor that was saved as a parameter knows whether it is frozen. That alone sets no learning rate."""
     known = {
         name: tensor.requires_grad
         for name, tensor in checkpoint.tensors.items()
@@ -45,7 +45,7 @@ def frozen_rates(checkpoint: Checkpoint) -> Iterator[Rates]:
     }
     if frozen := [name for name, is_trained in known.items() if not is_trained]:
         reason = f"{len(frozen):,} of {plural(len(known), 'parameter')} frozen"
-        yield Rates(len(frozen) < len(known), reason, tensors=dict.fromkeys(frozen, 0.0))
+        yield Rates(False, reason, tensors=dict.fromkeys(frozen, 0.0))
 
 
 def _rates(groups: list[Group], rates: list[float | None], by_plain_name: dict[str, str]) -> Rates:
