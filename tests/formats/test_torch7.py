@@ -221,10 +221,10 @@ def test_text_that_is_no_number_is_found_on_reading(tmp_path):
 
 
 def test_changed_line_ends_read_the_same_or_are_named(tmp_path):
-    case = Case("torch7/superres-ascii-mm")
+    case = Case("torch7/ascii-batchnorm-double")
     module = read_bytes(tmp_path, case.file.read_bytes().replace(b"\n", b"\r\n") + b" \r\n").root
     assert module.children["0"].parameters["weight"].sha256() == case.facts["weights"]["0.weight"]["sha256"]
-    data = save(tmp_path / "bytes.t7", np.uint8([1, 10, 2]), text=True).read_bytes()
+    data = save(tmp_path / "bytes.t7", np.uint8([1, 10, 10]), text=True).read_bytes()
     with pytest.raises(UnreadableError, match="line ends"):
         read_bytes(tmp_path, data.replace(b"\n", b"\r\n"))
 

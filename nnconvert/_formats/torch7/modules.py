@@ -1,12 +1,12 @@
 """Turns parsed Lua objects into the data model: tables keyed 1..n into lists, and layers into Modules."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from nnconvert import _limits
 from nnconvert._errors import damaged
+from nnconvert._formats.layer_names import named_children
 from nnconvert._formats.torch7.graph import NODE_FIELDS, graph_children, graph_steps
 from nnconvert._formats.torch7.objects import Parsed
 from nnconvert._formats.torch7.options import options_of
@@ -82,11 +82,11 @@ def _fill(module: Module, fields: dict[str, Any], names: dict[Module, Any]) -> N
     taken = set(module.own_tensors())
     children = fields.get("modules")
     if module.class_name == "nn.gModule" or "forwardnodes" in fields:
-        module.children = _named([(name or names[child], child) for name, child in graph_children(fields)])
+        module.children = named_children([(name or names[child], child) for name, child in graph_children(fields)])
         module.steps = graph_steps(fields, list(module.children))
         taken |= {"modules", *NODE_FIELDS}
     elif isinstance(children, list) and all(isinstance(child, Module) for child in children):
-        module.children = _named([(names[child], child) for child in children])
+        module.children = named_children([(names[child], child) for child in children])
         taken.add("modules")
     module.attributes = {name: value for name, value in fields.items() if name not in taken}
 
@@ -97,16 +97,6 @@ def _parameter_names(module: Module, tensors: dict[str, Tensor]) -> list[str]:
         name for name in sorted(tensors.keys() - {"input", "output"}) if f"grad{name[:1].upper()}{name[1:]}" in tensors
     ]
     return [*(_WEIGHT_NORM_PARAMETERS if module.class_name == "nn.WeightNorm" else ()), "weight", "bias", *trained]
-
-
-def _named(children: list[tuple[Any, Module]]) -> dict[str, Module]:
-    """A child goes by its user's name for it, or by its position where that name would be ambiguous."""
-    given = [name if isinstance(name, str) else "" for name, _ in children]
-    uses = Counter([*given, *map(str, range(len(children)))])
-    return {
-        name if name and uses[name] == 1 and "." not in name else str(position): child
-        for position, (name, (_, child)) in enumerate(zip(given, children, strict=True))
-    }
 
 
 def _check_depth(module: Module, depth: int, heights: dict[Module, int]) -> int:

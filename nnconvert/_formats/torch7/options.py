@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from nnconvert._formats.layer_names import pop_window
+
 _CHANNELS = ("nInputPlane", "nOutputPlane", "inputFrameSize", "outputFrameSize")
-# Torch7 keeps one field for each axis, such as kW and kH. They are shown together, in the tensor's order of axes.
-_WINDOW_PARTS = {"k": "kernel", "d": "stride", "pad": "padding", "dilation": "dilation", "adj": "adj"}
 _NOT_SETTINGS = frozenset(
     {
         "train", "name", "output", "gradInput", "numElements", "nelement", "batchsize", "iSize", "iwidth", "iheight",
@@ -31,11 +31,9 @@ def options_of(fields: dict[str, Any]) -> dict[str, Any]:
     }
     if "modules" in fields:
         settings.pop("size", None)  # Concat's last output size
-    options = {name: settings.pop(name) for name in _CHANNELS if name in settings}
-    for prefix, name in _WINDOW_PARTS.items():
-        if sizes := [settings.pop(prefix + axis) for axis in "THW" if prefix + axis in settings]:
-            options[name] = sizes
-    return options | settings
+    channels = {name: settings.pop(name) for name in _CHANNELS if name in settings}
+    window = pop_window(settings)
+    return channels | window | settings
 
 
 def _is_plain(value: object, levels: int = 2) -> bool:

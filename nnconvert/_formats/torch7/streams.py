@@ -88,7 +88,10 @@ class TextStream:
         return line
 
     def _end_raw(self, length: int) -> None:
-        if length and self.cursor.take(len(self._line_end)) != self._line_end:
+        """Whatever turned the line ends into CRLF also changed those among the raw bytes."""
+        raw = self.cursor.source.chunks(self.cursor.position - length, length)
+        is_changed = self._line_end == b"\r\n" and any(b"\n" in chunk for chunk in raw)
+        if is_changed or (length and self.cursor.take(len(self._line_end)) != self._line_end):
             raise damaged(
                 f"raw bytes do not end where declared, near byte {self.cursor.position:,}. "
                 "An editor or git may have changed its line ends"
