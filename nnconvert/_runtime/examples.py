@@ -89,7 +89,8 @@ def _guesses(model: nn.Module) -> list[Shape]:
         if "Embedding" in kind:
             return [(1, _SEQUENCE_LENGTH), (1,)]
         if weight.ndim == 2:
-            return [(1, weight.shape[1]), (1, _SEQUENCE_LENGTH, weight.shape[1])][:: 1 if kind == "Linear" else -1]
+            shapes: list[Shape] = [(1, weight.shape[1]), (1, _SEQUENCE_LENGTH, weight.shape[1])]
+            return shapes if hasattr(module, "weight") else shapes[::-1]  # recurrent layers and attention have others
         channels = getattr(module, "in_channels", weight.shape[0 if "Transpose" in kind else 1])
         return [(1, channels, *[size] * (weight.ndim - 2)) for size in _SIZES.get(weight.ndim - 2, ())]
     return []

@@ -1,5 +1,6 @@
 """Holds what onnxruntime computed against PyTorch, layer by layer."""
 
+import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -40,10 +41,7 @@ def compare(
     fault = _first_wrong_layer(model, inputs, found, tolerance) if drift > tolerance.layer else None
     if not fault and (place := _first_nan(wanted)):
         raise NoProofError(f"PyTorch itself gives NaN from {place} on.")
-    allowed = max(tolerance.output, min(_GROWTH * drift, _LARGEST_HALF_ERROR if tolerance is HALF else 1.0))
-    for number, gap in enumerate(gaps(found.outputs, wanted.outputs)):
-        if gap.absolute > allowed * gap.scale + tolerance.floor:
-            fault = fault or f"output{number} {gap}"
+    fault = fault or _wrong_output(found, wanted, drift, tolerance)
     if fault:
         shapes = " and ".join(shape_text(array.shape) for array in inputs)
         raise MismatchError(
@@ -51,6 +49,19 @@ def compare(
             f"No file was written. {_advice(model, inputs, wanted, tolerance)}"
         )
     return Agreement(len(wanted.layers), worst(found.outputs, wanted.outputs).relative)
+
+
+def _wrong_output(found: Trace, wanted: Trace, drift: float, tolerance: Tolerance) -> str | None:
+    """All layers are sound by now, so `drift`, the largest error in any, shows how far rounding carries."""
+    share, floor = tolerance.output, tolerance.floor
+    if has_drifted := drift > tolerance.layer:
+        share = max(share, min(_GROWTH * drift, _LARGEST_HALF_ERROR if tolerance is HALF else math.inf))
+        floor += tolerance.step
+    for number, gap in enumerate(gaps(found.outputs, wanted.outputs)):
+        may_flip = has_drifted and wanted.outputs[number].dtype.kind != "f"  # such as an argmax
+        if gap.problem or (gap.absolute > share * gap.scale + floor and not may_flip):
+            return f"output{number} {gap}"
+    return None
 
 
 def _first_wrong_layer(model: nn.Module, inputs: Sequence[Array], found: Trace, tolerance: Tolerance) -> str | None:

@@ -58,6 +58,8 @@ def _against_torch(written: Written, draft: Draft, model: "nn.Module", tolerance
     if not results:
         return None
     layers, errors = zip(*results, strict=True)
+    if max(errors) > tolerance.output:
+        draft.notes.append(f"the model magnifies rounding: its outputs differ by {max(errors):.1e} of their scale.")
     return Proof(MATCHES_PYTORCH, trials[: len(results)], min(layers), max(errors), written.device)
 
 

@@ -1,0 +1,27 @@
+"""Rewrites the list of layers in docs/onnx.md: python -m tests.generate.onnx_layers"""
+
+import textwrap
+from pathlib import Path
+
+from nnconvert._frontends.lower import supported_layers
+
+PAGE = Path(__file__).parents[2] / "docs" / "onnx.md"
+MARK = "<!-- Written by tests/generate/onnx_layers.py from here on. -->\n"
+TITLES = {"pytorch": "PyTorch", "torch7": "Torch7", "bigdl": "BigDL"}
+
+
+def short(name):
+    """Only packages that tell layers apart are kept."""
+    return name.rpartition(".")[2] if name.startswith(("torch.nn.", "nn.", "com.")) else name
+
+
+def current_page():
+    sections = [
+        f"\n### {TITLES[framework]}\n\n{textwrap.fill(', '.join(sorted(set(map(short, names)))), 120)}\n"
+        for framework, names in supported_layers().items()
+    ]
+    return PAGE.read_text("utf-8").partition(MARK)[0] + MARK + "".join(sections)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(current_page(), "utf-8", newline="\n")

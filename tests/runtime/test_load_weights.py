@@ -1,0 +1,84 @@
+import pytest
+import torch
+from torch import nn
+
+from nnconvert._errors import UsageError
+from nnconvert._model.arrays import from_array
+from nnconvert._ops.open import open_checkpoint
+from nnconvert._runtime.load_weights import differences, load_weights
+from nnconvert._runtime.spec import build_named
+from tests.cases import Case
+
+
+def net(width=3):
+    return nn.Sequential(nn.Linear(2, width), nn.BatchNorm1d(width))
+
+
+def tied():
+    model = nn.Sequential(nn.Embedding(3, 2), nn.Linear(2, 3, bias=False))
+    model[1].weight = model[0].weight
+    return model
+
+
+def ours(state, prefix=""):
+    return {prefix + name: from_array(tensor.numpy()) for name, tensor in state.items()}
+
+
+@pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.module.", "model.net."])
+def test_wrapper_prefixes_and_a_missing_counter_do_not_matter(prefix):
+    source, target = net(), net()
+    state = {name: tensor for name, tensor in source.state_dict().items() if "num_batches" not in name}
+    notes = load_weights(target, ours(state, prefix))
+    assert torch.equal(target[0].weight, source[0].weight)
+    assert len(notes) == bool(prefix)
+
+
+def test_the_model_may_be_the_wrapped_one():
+    source, target = net(), nn.DataParallel(net())
+    load_weights(target, ours(source.state_dict()))
+    assert torch.equal(target.module[0].weight, source[0].weight)
+
+
+def test_a_tied_weight_needs_one_name_and_one_value():
+    target = tied()
+    load_weights(target, ours({"1.weight": torch.ones(3, 2)}))
+    assert target[0].weight.tolist() == [[1, 1]] * 3
+    with pytest.raises(UsageError, match=r"ties 1\.weight to 0\.weight"):
+        load_weights(target, ours({"0.weight": torch.ones(3, 2), "1.weight": torch.zeros(3, 2)}))
+
+
+def test_a_mismatch_lists_each_kind():
+    state = net(4).state_dict() | {"extra": torch.ones(1)}
+    del state["0.bias"]
+    with pytest.raises(UsageError) as failure:
+        load_weights(net(3), ours(state))
+    assert str(failure.value).splitlines()[1:4] == [
+        "the file lacks 1 tensor: 0.bias",
+        "the model lacks 1 tensor: extra",
+        "0.weight is [4, 2] in the file, [3, 2] in the model",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("given", "note"),
+    [
+        ([nn.Conv2d(1, 1, 3, (2, 2)), nn.ReLU(inplace=True)], None),
+        ([nn.Conv2d(1, 1, 3), nn.ReLU()], "0: the file has stride=(2, 2), and your model stride=(1, 1)"),
+        ([nn.Conv2d(1, 1, 3, 2), nn.Tanh()], "1: the file has a ReLU here, and your model a Tanh"),
+    ],
+)
+def test_stored_layers_that_differ_from_the_models_are_noted(tmp_path, given, note):
+    torch.save(nn.Sequential(nn.Conv2d(1, 1, 3, 2), nn.ReLU()), tmp_path / "m.pth")
+    assert differences(nn.Sequential(*given), open_checkpoint(tmp_path / "m.pth").module) == [note] * bool(note)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "differs"), [("return", "# why\n        return ", False), ("x + ", "x - ", True)]
+)
+def test_changed_class_source_is_noted_but_not_a_comment(tmp_path, monkeypatch, old, new, differs):
+    case = Case("pytorch/torch-1-4-code-custom")
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "edited.py").write_text((case.folder / "model_def.py").read_text().replace(old, new))
+    model = build_named(f"{tmp_path / 'edited.py'}:SkipNet", case.facts["args"], False)
+    notes = differences(model, open_checkpoint(case.file).module)
+    assert ["SkipNet differs from its source" in note for note in notes] == [True] * differs
