@@ -198,7 +198,6 @@ class Builder:
         return value
 
     def _unique(self, name: str) -> str:
-        """Layers and their weights always get a '/' or a role in their names, so none is called 'output0'."""
         unique = name
         while unique in self._names:
             self._names[name] += 1

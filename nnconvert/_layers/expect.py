@@ -1,4 +1,4 @@
-"""Checks of what a layer receives. One that passes also holds at every size that the graph accepts."""
+"""Checks of what a layer receives. Those that call for one size fix the input axes behind it."""
 
 from collections.abc import Sequence
 
@@ -57,7 +57,7 @@ def count(b: Builder, x: Value, elements: Dim, wanted: int) -> None:
 
 
 def multiple(b: Builder, x: Value, index: int, factor: int) -> None:
-    """The axis stays free: at a size that does not divide, the exported model fails as the original does."""
+    """The axis stays free, since the original model takes no size that does not divide either."""
     index = axis(b, x, index)
     dim = x.shape[index]
     if sample(dim) % factor:

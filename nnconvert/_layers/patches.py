@@ -12,7 +12,7 @@ from nnconvert._model.dtype import INT64
 
 
 def pixel_shuffle(b: Builder, x: Value, factor: int) -> Value:
-    """Over the last three axes, as are the two that follow."""
+    """Over the last three axes."""
     expect.rank_from(b, x, 3)
     expect.multiple(b, x, -3, factor * factor)
     *leading, channels, height, width = x.shape

@@ -33,11 +33,11 @@ def resize_to(b: Builder, x: Value, sizes: Sequence[Dim], mode: Mode, *, align_c
 def resize_by(b: Builder, x: Value, factors: Sequence[float], mode: Mode, *, align_corners: bool = False) -> Value:
     """Samples at `factors`, even where the output size was rounded."""
     sizes = scaled_sizes(b, x, factors)
+    if align_corners and not all(float(factor).is_integer() for factor in factors):
+        return resize_to(b, x, sizes, mode, align_corners=True)  # runtimes differ on whether they round the size first
     if all(_resize_agrees(factor, mode) for factor in factors):
         scales = b.vector([1, 1, *factors], FLOAT32)
         return b.emit("Resize", x, None, scales, shape=(*x.shape[:2], *sizes), **_options(mode, align_corners))
-    if align_corners:
-        return resize_to(b, x, sizes, mode, align_corners=True)
     return _resample(b, x, sizes, factors, mode)
 
 

@@ -74,6 +74,7 @@ def single(make, shape):
         single(lambda: nn.LocalResponseNorm(3, 0.5), IMAGE),
         single(lambda: nn.GroupNorm(2, 4), IMAGE),
         single(lambda: nn.RMSNorm(9), IMAGE),
+        single(lambda: nn.Unflatten(1, torch.Size([2, 2])), IMAGE),
         single(lambda: nn.Fold((4, 6), 2, stride=(2, 3), padding=1), (2, 8, 9)),
         single(lambda: nn.LSTM(5, 4, 2, bidirectional=True, proj_size=3), (6, 2, 5)),
         single(lambda: nn.GRU(5, 4, batch_first=True), (6, 5)),

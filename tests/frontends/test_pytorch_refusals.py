@@ -111,7 +111,9 @@ def test_an_odd_setting_is_named(tmp_path, layer, words):
 
 
 def test_an_unknown_plain_attribute_gets_a_note(tmp_path):
-    (note,) = lowered(tmp_path, nn.Sequential(changed(nn.ReLU(), leak=0.1)), (1, 2)).notes
+    (note,) = lowered(
+        tmp_path, nn.Sequential(changed(nn.ReLU(), leak=0.1, _dtype=torch.half, _device=torch.device("cpu"))), (1, 2)
+    ).notes
     assert "layer 0 (ReLU)" in note and "leak" in note
 
 

@@ -6,6 +6,7 @@ from nnconvert._frontends.pytorch import classes
 from nnconvert._frontends.pytorch.hooks import stored_hooks, target_of
 from nnconvert._frontends.pytorch.transformer import FUNCTIONS
 from nnconvert._layers.errors import NeedsCodeError
+from nnconvert._model.dtype import BY_NAME
 from nnconvert._model.module import Module, join
 from nnconvert._model.record import Record, Reference
 from nnconvert._model.sequentials import WRAPPERS
@@ -65,7 +66,7 @@ def _class_reason(module: Module) -> str:
         for starts, reason in _STOCK_REASONS.items():
             if module.type.startswith(starts):
                 return reason
-    return f"is a {module.class_name}, whose forward pass is code that nnconvert does not have"
+    return f"is of the class {module.class_name}, whose forward pass is code that nnconvert does not have"
 
 
 def _check_instance(module: Module, name: str) -> None:
@@ -86,4 +87,6 @@ def _may_be_code(module: Module, attribute: str, value: Any) -> bool:
         return False
     if module.class_name in WRAPPERS:
         return any(word in attribute for word in _WRAPPER_METHODS)
+    if isinstance(value, Reference):
+        return value.module != "torch" or value.name not in BY_NAME
     return not isinstance(value, Record) or value.class_name not in _NEVER_CALLED
