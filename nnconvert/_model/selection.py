@@ -10,6 +10,7 @@ from nnconvert import _limits
 from nnconvert._errors import UnsupportedError, UsageError
 from nnconvert._model.checkpoint import Checkpoint, Contents
 from nnconvert._model.module import Module, join
+from nnconvert._model.record import Record
 from nnconvert._model.tensor import Tensor
 from nnconvert._model.walk import Place, members, walk
 from nnconvert._wording import listing, plural, suggestion
@@ -110,6 +111,7 @@ def _candidates(holder: _Holder) -> list[_Holder]:
         return [holder]  # nested dicts of arrays, one for each layer
     found = [candidate for group in groups for candidate in _candidates(group)]
     found = [c for c in found if _holds_a_model(c) or "weight" in members(c.place.value)] or found
+    found = [c for c in found if _is_torch7_net(c)] or found  # a table beside one holds flat copies and optim state
     best = min(map(_rank, found))
     tied = list({id(c.place.value): c for c in reversed(found) if _rank(c) == best}.values())[::-1]
     is_model_in_parts = len(tied) > 1 and _rank(holder) <= _MODEL
@@ -133,9 +135,15 @@ def _holds_a_model(holder: _Holder) -> bool:
     )
 
 
+def _is_torch7_net(holder: _Holder) -> bool:
+    return isinstance(holder.place.value, Module) and holder.place.value.framework == "torch7"
+
+
 def _is_training_state(holder: _Holder) -> bool:
     if holder.is_tensor or "." in holder.place.step:  # in a state dict, `scaler.mean` is a weight like any other
         return False
+    if isinstance(holder.place.value, Record) and holder.place.value.class_name.endswith("Criterion"):
+        return True  # a perceptual loss holds a net of its own
     words = _words(holder.place.step)
     is_bookkeeping = words & _BOOKKEEPING_WORDS and not words & {"model", "net"}
     return bool(words & _OPTIMIZER_WORDS or is_bookkeeping) or "param_groups" in members(holder.place.value)

@@ -7,6 +7,7 @@ from nnconvert._errors import UnreadableError, UnsupportedError, UsageError
 from nnconvert._model.arrays import from_array
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.module import Module
+from nnconvert._model.record import Record, Reference
 from nnconvert._model.selection import narrow, select
 
 NAMES = ["fc.weight", "fc.bias"]
@@ -24,8 +25,8 @@ def optimizer():
     return {"state": {n: weights(["exp_avg", "exp_avg_sq"]) for n in range(2)}, "param_groups": [{"lr": 0.1}]}
 
 
-def net():
-    return Module("Net", children={"fc": Module("Linear", parameters=weights(["weight", "bias"]))})
+def net(framework=None):
+    return Module("Net", framework, children={"fc": Module("Linear", parameters=weights(["weight", "bias"]))})
 
 
 def choose(root, key=None, all_tensors=False):
@@ -44,6 +45,8 @@ def choose(root, key=None, all_tensors=False):
         ({"model": net(), "state_dict": weights()}, "state_dict", ["model"]),
         ({"critic_state_dict": weights(), "modelStateDict": weights()}, "modelStateDict", ["critic_state_dict"]),
         ({"run": {"student": weights(), "rng": [tensor()]}}, "run.student", ["run.rng"]),
+        ({"classifier": net("torch7"), "state": weights(["dfdx"])}, "classifier", ["state"]),
+        ({"G": net(), "style": Record(Reference("nn", "StyleCriterion"), state={"net": net()})}, "G", ["style"]),
         ([optimizer(), weights(), 12], "1", ["0"]),
         ({**weights(), "optimizer": optimizer(), "ema": weights()}, None, ["optimizer", "ema"]),
         ({"model": {"fc": weights(["weight", "bias"])}, "flat": tensor()}, "model", ["flat"]),
