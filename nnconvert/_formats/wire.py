@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from nnconvert import _limits
@@ -12,10 +13,11 @@ from nnconvert._model.storage import ComputedStorage, FileStorage, Storage
 
 _VARINT, _FIXED_64, _DELIMITED, _FIXED_32 = 0, 1, 2, 5
 _FIXED_BYTES = {_FIXED_64: 8, _FIXED_32: 4}
+_KINDS = frozenset({_VARINT, _DELIMITED, *_FIXED_BYTES})
 _LONGEST_HEADER = 20  # a tag and a value or length
 _SCAN_BYTES = 1024
 # Building a message takes about as long as reading this many fields.
-_MESSAGE_COST = 4
+_MESSAGE_COST = 6
 
 
 class Span(NamedTuple):
@@ -68,10 +70,14 @@ def fields(cursor: Cursor, span: Span) -> Iterator[tuple[int, int | Span]]:
             value, at = (_FIXED_BYTES[kind], at) if kind in _FIXED_BYTES else _read_varint(data, at)
         except IndexError:
             break
-        if tag < 8 or kind not in (_VARINT, _DELIMITED, *_FIXED_BYTES) or (value < 0 and kind != _VARINT):
+        if tag < 8 or kind not in _KINDS or (value < 0 and kind != _VARINT):
             raise damaged(f"byte {position:,} starts no protobuf field")
-        yield tag >> 3, value if kind == _VARINT else Span(base + at, value)
-        position = base + at + (0 if kind == _VARINT else value)
+        position = base + at
+        if kind == _VARINT:
+            yield tag >> 3, value
+        else:
+            yield tag >> 3, Span(position, value)
+            position += value
     if position != end:
         raise truncated(cursor.what) if span.start == 0 else damaged("a field is longer than the message that holds it")
 
@@ -90,6 +96,10 @@ class Wire:
         self._records += records
         _limits.RECORDS.check(self._records)
 
+    @property
+    def fields_left(self) -> int:
+        return _limits.RECORDS.most - self._records
+
     def read(self, span: Span) -> bytes:
         _limits.HEADER_BYTES.check(span.length)
         self.cursor.position = span.start
@@ -104,10 +114,10 @@ class Message:
     def __init__(self, wire: Wire, parts: list[Span]) -> None:
         self.wire = wire
         self._values: dict[int, list[int | Span]] = {}
-        wire.count(_MESSAGE_COST)
         for part in parts:
-            for number, value in fields(wire.cursor, part):
-                wire.count(1)
+            found = list(islice(fields(wire.cursor, part), wire.fields_left + 1))
+            wire.count(_MESSAGE_COST + len(found))
+            for number, value in found:
                 self._values.setdefault(number, []).append(value)
 
     def __contains__(self, number: int) -> bool:
@@ -161,12 +171,12 @@ class Message:
         if len(spans) == 1:
             return FileStorage(source, *spans[0])
 
-        def joined() -> Iterator[bytes]:
-            cursor = Cursor(source)
-            pieces = []
-            for cursor.position, length in spans:
-                pieces.append(cursor.take(length))
-            yield b"".join(pieces)
+        def joined() -> Iterator[bytearray]:
+            cursor, data = Cursor(source), bytearray()
+            for span in spans:
+                cursor.position = span.start
+                data += cursor.take(span.length)
+            yield data
 
         return ComputedStorage(sum(span.length for span in spans), joined)
 

@@ -7,7 +7,7 @@ from nnconvert import _limits
 from nnconvert._errors import UnreadableError, damaged
 from nnconvert._formats.bigdl.graph import Edge, Wiring
 from nnconvert._formats.bigdl.java_stream import parse
-from nnconvert._formats.bigdl.modules import BUFFER_NAMES, build_module, in_holding_order
+from nnconvert._formats.bigdl.modules import BUFFER_NAMES, build_module, in_holding_order, notes_on
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.module import Module
 from nnconvert._model.record import Record
@@ -38,18 +38,11 @@ def read_java(source: Source) -> Contents:
         )
     reader = _Reader()
     root = reader.module(top, 0)
-    contents = Contents(
-        "bigdl-java",
-        root,
-        [source.shown_as],
-        writer="BigDL 2" if ".dllib." in root.class_name else "BigDL 0.x",
-        references=sorted({module.class_name for module in reader.modules.values()}),
+    writer = "BigDL 2" if ".dllib." in root.class_name else "BigDL 0.x"
+    references = sorted({module.class_name for module in reader.modules.values()})
+    return Contents(
+        "bigdl-java", root, [source.shown_as], writer, references=references, notes=notes_on(reader.left_out)
     )
-    if reader.left_out:
-        contents.notes.append(
-            f"Left out {reader.left_out:,} quantized or integer tensors, which nnconvert cannot read."
-        )
-    return contents
 
 
 class _Reader:

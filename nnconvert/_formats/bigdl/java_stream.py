@@ -27,7 +27,7 @@ _PRIMITIVES = {
     "F": ("f", FLOAT32), "D": ("d", FLOAT64), "Z": ("?", BOOL),
 }  # fmt: skip
 _SHORT_ARRAY = 64  # an int array up to this length is a size or a setting, and becomes a list
-_COMPOSITE_COST = 4  # an object takes about as long to read as this many plain values
+_COMPOSITE_COST = 4  # an object or a string takes about as long to read as this many plain values
 _END = object()
 
 
@@ -108,6 +108,7 @@ class _Parser:
                 raise damaged("it refers to an object that it does not hold")
             return self._handles[index]
         if code in (_STRING, _LONG_STRING):
+            self._count(_COMPOSITE_COST)
             return self._keep(self._text(_U16 if code == _STRING else _I64))
         if code in (_BLOCK, _LONG_BLOCK):  # a class's own raw data, such as a table's size
             self._cursor.skip(self._number(_U8 if code == _BLOCK else _I32))

@@ -7,6 +7,7 @@ from nnconvert._formats.bigdl.graph import Wiring, running_order
 from nnconvert._formats.layer_names import named_children, pop_window
 from nnconvert._model.module import Module
 from nnconvert._model.tensor import Tensor
+from nnconvert._wording import plural
 
 _Held = TypeVar("_Held")
 
@@ -62,6 +63,11 @@ def _not_below(module: Module, parameters: dict[str, Tensor]) -> dict[str, Tenso
 def in_holding_order(held: Iterable[tuple[str, _Held]]) -> list[_Held]:
     """One order, whatever the format, for the layers that a layer keeps in its attributes."""
     return [value for _, value in sorted(held, key=lambda entry: entry[0] not in _FIRST_HOLDERS)]
+
+
+def notes_on(left_out: int) -> list[str]:
+    tensors = plural(left_out, "quantized or integer tensor")
+    return [f"Left out {tensors}: nnconvert reads only BigDL's floats."] if left_out else []
 
 
 def _options(attributes: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 from nnconvert import _limits
 from nnconvert._errors import UsageError, damaged, truncated
 from nnconvert._formats.bigdl.graph import Edge, Wiring
-from nnconvert._formats.bigdl.modules import BUFFER_NAMES, build_module, in_holding_order
+from nnconvert._formats.bigdl.modules import BUFFER_NAMES, build_module, in_holding_order, notes_on
 from nnconvert._formats.bigdl.weight_file import find_weight_file, open_weight_file
 from nnconvert._formats.wire import Message, Wire
 from nnconvert._model.checkpoint import Contents
@@ -18,25 +18,14 @@ from nnconvert._model.source import Source
 from nnconvert._model.storage import MissingStorage, Storage
 from nnconvert._model.tensor import Tensor
 
-# Field numbers from bigdl.proto, a message to a line.
+# Field numbers from bigdl.proto, grouped by message.
 _NAME, _CHILDREN, _WEIGHT, _BIAS, _SOURCES, _CLASS, _ATTRIBUTES, _VERSION = 1, 2, 3, 4, 5, 7, 8, 9
 _NAME_POSTFIX, _MODULE_ID, _PARAMETERS = 11, 12, 16
 _KEY, _VALUE = 1, 2
 _DATA_TYPE, _SIZES, _STRIDES, _OFFSET, _IS_SCALAR, _STORAGE, _IS_QUANTIZED = 1, 2, 3, 4, 7, 8, 10
 _FLOATS, _DOUBLES, _STORAGE_ID = 2, 3, 9
-_INT32, _INT64, _FLOAT, _DOUBLE, _TEXT, _BOOL, _TENSOR, _MODULE, _TABLE, _ARRAY, _FORMAT = (
-    3,
-    4,
-    5,
-    6,
-    7,
-    8,
-    10,
-    13,
-    14,
-    15,
-    16,
-)
+_INT32, _INT64, _FLOAT, _DOUBLE, _TEXT, _BOOL = 3, 4, 5, 6, 7, 8
+_TENSOR, _MODULE, _TABLE, _ARRAY, _FORMAT = 10, 13, 14, 15, 16
 _ARRAY_MODULES = 13
 _TABLE_ENTRIES = 2
 
@@ -63,11 +52,8 @@ def read_protobuf(source: Source, weight_file: Path | None) -> Contents:
         [source.shown_as],
         writer=f"BigDL {top.text(_VERSION)}",
         references=sorted({module.class_name for module in reader.modules.values()}),
+        notes=notes_on(reader.left_out),
     )
-    if reader.left_out:
-        contents.notes.append(
-            f"Left out {reader.left_out:,} quantized or integer tensors, which nnconvert cannot read."
-        )
     inline = _entries(top, _ATTRIBUTES).get("global_storage")
     if inline is not None and weight_file is not None:
         raise UsageError("this BigDL model holds its own weights. Leave out --weights.")
