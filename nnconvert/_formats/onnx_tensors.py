@@ -1,18 +1,19 @@
 """The places where an ONNX tensor keeps its values: raw bytes, typed lists, side files, or a sparse pair."""
 
 import math
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from nnconvert import _limits
-from nnconvert._errors import blaming, damaged
+from nnconvert._errors import damaged
 from nnconvert._formats.neighbours import neighbour
+from nnconvert._formats.pytorch.sparse import sparse_tensor
 from nnconvert._formats.wire import Message
 from nnconvert._model.dtype import BY_ONNX, INT64, DType
-from nnconvert._model.source import CHUNK_BYTES, Source
-from nnconvert._model.storage import Bytes, FileStorage, MissingStorage, Storage
-from nnconvert._model.tensor import Shape, Tensor
+from nnconvert._model.record import Reference
+from nnconvert._model.source import Source
+from nnconvert._model.storage import FileStorage, MissingStorage, Storage
+from nnconvert._model.tensor import Tensor
 from nnconvert._wording import shape_text
 
 # Field numbers from onnx.proto, a message to a line.
@@ -20,6 +21,7 @@ _DIMS, _DATA_TYPE, _INT32_DATA, NAME, _RAW_DATA, _EXTERNAL_DATA, _IS_EXTERNAL = 
 _SPARSE_VALUES, _SPARSE_INDICES, _SPARSE_DIMS = 1, 2, 3
 _KEY, _VALUE = 1, 2
 
+_COORDINATES = Reference("torch", "sparse_coo")
 _FLOAT_FIELDS = {"float32": 4, "complex64": 4, "float64": 10, "complex128": 10}
 _INTEGER_FIELDS = {"int64": 7, "uint32": 11, "uint64": 11}  # all other types are in int32_data
 
@@ -71,29 +73,10 @@ class TensorReader:
         if not indices or indices.dtype != INT64 or indices.shape not in ((values.numel,), (values.numel, len(shape))):
             raise damaged(f"the indices of the sparse tensor {name!r} do not fit its values")
         _limits.RANK.check(len(shape))
-        tensor = Tensor.computed(values.dtype, shape, lambda: self._scattered(values, indices, shape))
-        _limits.EXPANDED_BYTES.check(tensor.nbytes)
-        tensor.layout = "sparse_coo"
-        return name, tensor
-
-    def _scattered(self, values: Tensor, indices: Tensor, shape: Shape) -> Iterator[Bytes]:
-        import numpy as np
-
-        from nnconvert._model.arrays import array_bytes, to_array
-        from nnconvert._model.tensor import c_strides
-
-        numbers, places, total = to_array(values).ravel(), to_array(indices), math.prod(shape)
-        if np.any(places < 0) or np.any(places >= (total if places.ndim == 1 else shape)):
-            with blaming(self._source.shown_as):
-                raise damaged("a sparse tensor has an index outside its shape")
-        places = places if places.ndim == 1 else places @ np.array(c_strides(shape), np.int64)
-        order = np.argsort(places)
-        places, numbers, step = places[order], numbers[order], CHUNK_BYTES // numbers.itemsize
-        for start in range(0, total, step):
-            piece = np.zeros(min(step, total - start), numbers.dtype)
-            inside = slice(*np.searchsorted(places, [start, start + step]))
-            piece[places[inside] - start] = numbers[inside]
-            yield array_bytes(piece)
+        if len(indices.shape) == 2:
+            return name, sparse_tensor(_COORDINATES, (indices.permute((1, 0)), values, shape))
+        flat = sparse_tensor(_COORDINATES, (indices.reshape((1, values.numel)), values, (math.prod(shape),)))
+        return name, flat.reshape(shape)
 
     def _storage(self, message: Message, tensor: Tensor) -> Storage:
         dtype = tensor.dtype

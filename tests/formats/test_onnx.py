@@ -104,7 +104,7 @@ def test_sparse_initializers_become_dense(tmp_path, indices):
 
 def test_a_sparse_index_outside_the_shape_is_refused(tmp_path):
     sparse = helper.make_sparse_tensor(ramp("w", 1), numpy_helper.from_array(np.int64([[0, 3]])), [2, 3])
-    with pytest.raises(UnreadableError, match="outside its shape"):
+    with pytest.raises(UnreadableError, match="indices do not fit"):
         read_contents(save(tmp_path / "m.onnx", sparse=[sparse])).root["w"].read()
 
 
