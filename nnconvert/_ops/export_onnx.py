@@ -18,6 +18,7 @@ from nnconvert._model.tensor import Shape
 from nnconvert._ops.model_code import ModelCode
 from nnconvert._ops.onnx.draft import Draft, exposure, from_layers, from_onnx
 from nnconvert._ops.onnx.proof import Proof
+from nnconvert._ops.onnx.signpost import signpost
 from nnconvert._ops.progress import Meter, Progress
 
 if TYPE_CHECKING:
@@ -152,12 +153,8 @@ def _draft(checkpoint: Checkpoint, options: OnnxOptions) -> Draft:
         try:
             return from_layers(checkpoint, shapes, opset, dtype)
         except UnsupportedError as error:
-            if not (code.trust_code and checkpoint.module.framework in ("pytorch", "torchscript")):
-                if isinstance(error, NeedsCodeError):
-                    from nnconvert._ops.onnx.signpost import signpost
-
-                    raise signpost(checkpoint, error) from error
-                raise
+            if not code.trust_code or checkpoint.module.framework not in ("pytorch", "torchscript"):
+                raise signpost(checkpoint, error) if isinstance(error, NeedsCodeError) else error from None
     from nnconvert._ops.onnx.from_code import from_code
 
     return from_code(checkpoint, code, shapes, opset, dtype)

@@ -1,7 +1,7 @@
 """Finds inputs that a model of unknown code accepts, by trying them."""
 
 from collections.abc import Iterator, Sequence
-from itertools import product
+from itertools import islice, product
 from typing import NamedTuple
 
 import torch
@@ -20,7 +20,8 @@ _SIZES = {
     3: (32, 16, 8, 64),
 }
 _SEQUENCE_LENGTH = 16
-_MOST_TYPE_TRIALS = 32
+_INPUT_TYPES = (torch.float32, torch.int64, torch.bool)
+_MOST_TYPE_TRIALS = 81
 _ASK = "Give each input's whole shape with --input-shape, as in --input-shape 1,3,224,224."
 
 
@@ -36,9 +37,9 @@ def find_examples(model: nn.Module, shapes: Sequence[Shape] | None, likely: Sequ
     highest = min(tables, default=2) - 1
     failure = None
     for trial in [shapes] if shapes else ([shape] for shape in (*likely, *_guesses(model))):
-        for dtypes in _dtypes(len(trial), bool(tables)):
+        for dtypes in dict.fromkeys(_dtypes(len(trial))):
             tensors = [
-                torch.ones(shape, dtype=dtype).clamp(max=highest) for shape, dtype in zip(trial, dtypes, strict=True)
+                torch.full(shape, min(highest, 1), dtype=dtype) for shape, dtype in zip(trial, dtypes, strict=True)
             ]
             problem = _problem(model, tensors)
             if problem is None:
@@ -68,12 +69,10 @@ def _problem(model: nn.Module, tensors: Sequence[torch.Tensor]) -> str | None:
     return None if outputs else f"{doing} gave no tensor."
 
 
-def _dtypes(count: int, has_embedding: bool) -> list[tuple[torch.dtype, ...]]:
-    """Any input of a model with an embedding may hold indices. Inputs of one type are the likeliest."""
-    if not has_embedding:
-        return [(torch.float32,) * count]
-    mixed = list(product((torch.float32, torch.int64), repeat=count))[1:-1] if 2**count <= _MOST_TYPE_TRIALS else []
-    return [(torch.float32,) * count, (torch.int64,) * count, *mixed]
+def _dtypes(count: int) -> Iterator[tuple[torch.dtype, ...]]:
+    """Any input may hold numbers, indices or a mask. Inputs of one type are the likeliest."""
+    yield from ((dtype,) * count for dtype in _INPUT_TYPES[:2])
+    yield from islice(product(_INPUT_TYPES, repeat=count), 1, _MOST_TYPE_TRIALS)
 
 
 def _weighted(model: nn.Module) -> Iterator[tuple[str, nn.Module, torch.Tensor]]:

@@ -55,11 +55,7 @@ class _Tapped(nn.Module):
         super().__init__()
         self.model, self.training = model, False
         self._report = report
-        self._leaves = {
-            name
-            for name, module in model.named_modules()
-            if not isinstance(module, torch.jit.ScriptModule) and not any(True for _ in module.children())
-        }
+        self._leaves = {name for name, module in model.named_modules() if _is_layer(name, module)}
 
     def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         taps: dict[str, list[torch.Tensor]] = {}
@@ -71,6 +67,13 @@ class _Tapped(nn.Module):
             outputs = flatten(self.model(*(tensor.clone() for tensor in inputs)))
         self._report({name: len(tensors) for name, tensors in taps.items()})
         return outputs + [tensor for tensors in taps.values() for tensor in tensors]
+
+
+def _is_layer(name: str, module: nn.Module) -> bool:
+    """Some children only hold or compute their parent's weights."""
+    if isinstance(module, torch.jit.ScriptModule) or "parametrizations" in name.split("."):
+        return False
+    return isinstance(module, nn.MultiheadAttention) or dict(module.named_children()).keys() <= {"parametrizations"}
 
 
 def _traced(

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.backends import mha
 from torch.utils._pytree import tree_map_only
 
 from nnconvert._model.arrays import Array
@@ -53,6 +54,8 @@ def watching(model: nn.Module, modules: Collection[str], seen: Callable[[str, An
         return after
 
     with ExitStack() as hooks:
+        hooks.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)  # it passes nested tensors between the layers, which no export does
         for name, module in model.named_modules():
             if name in modules:
                 hooks.enter_context(module.register_forward_hook(hook(name)))

@@ -8,16 +8,18 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_unflatten
 
-from nnconvert._errors import UnsupportedError
+from nnconvert._errors import UnsupportedError, UsageError
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.tensor import Shape
 from nnconvert._runtime.foreign_code import allow_local_imports, guarded
+from nnconvert._runtime.old_releases import bring_tree_up_to_date
+from nnconvert._runtime.prepare import part_of
 
 _ADVICE = "Name the model's class with --model FILE.py:Class in place of --trust-code."
 
 
-def load_trusted(checkpoint: Checkpoint) -> nn.Module | torch.export.ExportedProgram:
-    """The model in a TorchScript file, a .pt2 file, or a pickle; all of it, whichever part was opened."""
+def load_trusted(checkpoint: Checkpoint) -> nn.Module:
+    """The model in a TorchScript file, a .pt2 file, or a pickle, narrowed as the checkpoint is."""
     path, key = checkpoint.contents.files[0], checkpoint.key
     allow_local_imports(Path.cwd())
     allow_local_imports(path.absolute().parent)
@@ -26,15 +28,20 @@ def load_trusted(checkpoint: Checkpoint) -> nn.Module | torch.export.ExportedPro
         if entries & {"constants.pkl", "model.json"}:
             found = torch.jit.load(path, map_location="cpu")  # type: ignore[no-untyped-call]
         elif entries & {"archive_format", "serialized_exported_program.json"}:
+            if checkpoint.part:
+                raise UsageError("a .pt2 program is one graph, so --module cannot take a part of it. Leave it out.")
             with path.open("rb") as file:  # by name it would insist on the extension
-                return torch.export.load(file)
+                return FlatProgram(torch.export.load(file))
         else:
             found = torch.load(path, map_location="cpu", weights_only=False)
         for step in key.split(".") if key else ():
             found = _member(found, step)
     if not isinstance(found, nn.Module):
         raise UnsupportedError(f"torch finds a {type(found).__name__} in it, not a model. Name the class with --model.")
-    return found
+    model = part_of(found, checkpoint.part or "")
+    with guarded("preparing the model"):
+        bring_tree_up_to_date(model, checkpoint.module)
+    return model
 
 
 def _entry_names(path: Path) -> set[str]:
@@ -56,8 +63,7 @@ class FlatProgram(nn.Module):
     def __init__(self, program: torch.export.ExportedProgram) -> None:
         super().__init__()
         self.program = program
-        with guarded("loading it with torch"):
-            self._run = program.module().__call__
+        self._run = program.module().__call__
         self._saved = tree_leaves(program.example_inputs or ())
 
     @property

@@ -112,19 +112,22 @@ def test_a_batch_that_the_code_bakes_in_stays_fixed_with_a_note(cli, own):
     assert "fixes its input at [1, 3]" in done.err
 
 
-def test_a_fault_of_torchs_exporter_is_caught_at_its_layer(cli, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("op", "other", "place"), [("Tanh", "Softsign", "layer features.1 (Tanh)"), ("Mul", "Add", "output0")]
+)
+def test_a_fault_of_torchs_exporter_is_caught_at_its_place(cli, tmp_path, monkeypatch, op, other, place):
     right = torch_export.export_module
 
     def wrong(*arguments):
         exported = right(*arguments)
-        next(node for node in exported.proto.graph.node if node.op_type == "Tanh").op_type = "Softsign"
+        next(node for node in exported.proto.graph.node if node.op_type == op).op_type = other
         return exported
 
     monkeypatch.setattr(torch_export, "export_module", wrong)
     torch.save(Gate(), tmp_path / "model.pth")
     done = cli("export", "model.pth", "--onnx", "--trust-code")
     assert (done.code, (tmp_path / "model.onnx").exists()) == (1, False)
-    assert "layer features.1 (Tanh)" in done.err
+    assert f"{place} is off" in done.err
 
 
 def test_a_json_spec_a_part_an_opset_and_float16(cli, tmp_path):

@@ -1,21 +1,22 @@
 """Holds what onnxruntime computed against PyTorch, layer by layer."""
 
-import math
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from torch import nn
 
 from nnconvert._errors import MismatchError
 from nnconvert._model.arrays import Array
-from nnconvert._ops.onnx.closeness import HALF, Tolerance, gaps, has_nan, worst
+from nnconvert._ops.onnx.closeness import HALF, Gap, Tolerance, gaps, has_nan, worst
 from nnconvert._ops.onnx.written import Written
 from nnconvert._runtime.trace import Trace, trace
 from nnconvert._wording import shape_text
 
-# Rounding may move the outputs this many times further than it moved the worst layer.
-_GROWTH = 10
+if TYPE_CHECKING:
+    from torch import nn
+
+# Other roundings may move a result this many times further than the ones that were measured.
+_MARGIN = 10
 # Past this share of their scale, outputs are no longer the model's, however sound each layer is.
 _LARGEST_HALF_ERROR = 0.1
 
@@ -30,41 +31,28 @@ class NoProofError(Exception):
 
 
 def compare(
-    written: Written, model: nn.Module, inputs: Sequence[Array], names: Collection[str], tolerance: Tolerance
+    written: Written, model: "nn.Module", inputs: Sequence[Array], names: Collection[str], tolerance: Tolerance
 ) -> Agreement:
     wanted = trace(model, inputs, names, {})
     if _first_nan(wanted):  # it may take a root or a logarithm of its input
         inputs = [np.abs(array) for array in inputs]
         wanted = trace(model, inputs, names, {})
-    found = Trace(written.layers(inputs, wanted.layers), written.outputs(inputs))
-    drift = max((worst(found.layers[name], arrays).relative for name, arrays in wanted.layers.items()), default=0.0)
-    fault = _first_wrong_layer(model, inputs, found, tolerance) if drift > tolerance.layer else None
+    unfused, outputs = Trace(*written.unfused(inputs, wanted.layers)), written.outputs(inputs)
+    pairs = [(unfused.outputs, wanted.outputs), *((unfused.layers[name], x) for name, x in wanted.layers.items())]
+    has_drifted = any(worst(*pair).relative > tolerance.layer for pair in pairs)
+    fault = next(_wrong_steps(model, inputs, unfused, tolerance), None) if has_drifted else None
     if not fault and (place := _first_nan(wanted)):
         raise NoProofError(f"PyTorch itself gives NaN from {place} on.")
-    fault = fault or _wrong_output(found, wanted, drift, tolerance)
-    if fault:
+    if fault := fault or next(_wrong_outputs(outputs, unfused.outputs, wanted.outputs, tolerance), None):
         shapes = " and ".join(shape_text(array.shape) for array in inputs)
         raise MismatchError(
             f"the export differs from PyTorch: {fault}, for the input {shapes}.\n"
             f"No file was written. {_advice(model, inputs, wanted, tolerance)}"
         )
-    return Agreement(len(wanted.layers), worst(found.outputs, wanted.outputs).relative)
+    return Agreement(len(wanted.layers), worst(outputs, wanted.outputs).relative)
 
 
-def _wrong_output(found: Trace, wanted: Trace, drift: float, tolerance: Tolerance) -> str | None:
-    """All layers are sound by now, so `drift`, the largest error in any, shows how far rounding carries."""
-    share, floor = tolerance.output, tolerance.floor
-    if has_drifted := drift > tolerance.layer:
-        share = max(share, min(_GROWTH * drift, _LARGEST_HALF_ERROR if tolerance is HALF else math.inf))
-        floor += tolerance.step
-    for number, gap in enumerate(gaps(found.outputs, wanted.outputs)):
-        may_flip = has_drifted and wanted.outputs[number].dtype.kind != "f"  # such as an argmax
-        if gap.problem or (gap.absolute > share * gap.scale + floor and not may_flip):
-            return f"output{number} {gap}"
-    return None
-
-
-def _first_wrong_layer(model: nn.Module, inputs: Sequence[Array], found: Trace, tolerance: Tolerance) -> str | None:
+def _wrong_steps(model: "nn.Module", inputs: Sequence[Array], found: Trace, tolerance: Tolerance) -> Iterator[str]:
     """Tells a wrong layer from rounding that grew with depth, by feeding each torch layer onnxruntime's own input.
 
     A layer may still magnify one rounding, as a norm of nearly equal values does. That is measured, by moving its
@@ -79,15 +67,38 @@ def _first_wrong_layer(model: nn.Module, inputs: Sequence[Array], found: Trace, 
     modules = dict(model.named_modules())
     for name, wanted in alone.layers.items():
         if has_nan(wanted):
-            break
-        module = modules.get(name) or modules[name.partition("#")[0]]
+            return
+        module = modules[name if name in modules else name.partition("#")[0]]
         floor = tolerance.floor if tolerance is HALF or not list(module.parameters()) else 0
-        noises = [gaps(other.layers.get(name, wanted), wanted) for other in moved]
-        for gap, *noise in zip(gaps(found.layers[name], wanted), *noises, strict=False):
-            magnified = max((n.absolute for n in noise if not n.problem), default=0)
-            if gap.absolute > tolerance.layer * gap.scale + floor + 4 * magnified:
-                return f"{f'layer {name}' if name else 'the model'} ({type(module).__name__}) {gap}"
-    return None
+        nearby = [other.layers.get(name, wanted) for other in moved]
+        for _, gap in _beyond(found.layers[name], wanted, nearby, tolerance.layer, floor):
+            yield f"{f'layer {name}' if name else 'the model'} ({type(module).__name__}) {gap}"
+    if not has_nan(alone.outputs):
+        nearby = [other.outputs for other in moved]
+        for number, gap in _beyond(found.outputs, alone.outputs, nearby, tolerance.output, tolerance.floor):
+            yield f"output{number} {gap}"
+
+
+def _wrong_outputs(
+    found: Sequence[Array], unfused: Sequence[Array], wanted: Sequence[Array], tolerance: Tolerance
+) -> Iterator[str]:
+    """Every step is sound by now, so the unfused outputs show how far rounding carries."""
+    for number, gap in _beyond(found, wanted, [unfused], tolerance.output, tolerance.floor):
+        yield f"output{number} {gap}"
+    for number, gap in _beyond(found, wanted, [], _LARGEST_HALF_ERROR, tolerance.step) if tolerance is HALF else ():
+        if found[number].dtype.kind == "f":  # one rounding may flip an argmax
+            yield f"output{number} {gap}"
+
+
+def _beyond(
+    found: Sequence[Array], wanted: Sequence[Array], nearby: Sequence[Sequence[Array]], share: float, floor: float
+) -> Iterator[tuple[int, Gap]]:
+    """The tensors that are further from `wanted` than rounding explains. Rounding alone gave those in `nearby`."""
+    noises = [gaps(other, wanted) for other in nearby]
+    for number, (gap, *noise) in enumerate(zip(gaps(found, wanted), *noises, strict=False)):
+        measured = max((one.absolute for one in noise if not one.problem), default=0)
+        if gap.absolute > share * gap.scale + floor + _MARGIN * measured:
+            yield number, gap
 
 
 def _first_nan(wanted: Trace) -> str | None:
@@ -103,7 +114,7 @@ def _nudged(arrays: Sequence[Array], step: float) -> list[Array]:
     ]
 
 
-def _advice(model: nn.Module, inputs: Sequence[Array], wanted: Trace, tolerance: Tolerance) -> str:
+def _advice(model: "nn.Module", inputs: Sequence[Array], wanted: Trace, tolerance: Tolerance) -> str:
     if not has_nan(wanted.outputs) and worst(trace(model, inputs, (), {}).outputs, wanted.outputs).absolute:
         return "The model gives other results on each run, even in evaluation mode. If it should, add --no-verify."
     if tolerance is HALF:

@@ -2,9 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-
-from torch import nn
-from torch.export import ExportedProgram
+from typing import TYPE_CHECKING
 
 from nnconvert._errors import UsageError
 from nnconvert._formats import onnx_proto
@@ -16,12 +14,14 @@ from nnconvert._ops.model_code import ModelCode
 from nnconvert._ops.onnx.draft import BATCH, Draft, at_shapes, axes_text
 from nnconvert._runtime import torch_export
 from nnconvert._runtime.examples import find_examples
-from nnconvert._runtime.foreign_code import guarded
 from nnconvert._runtime.load_weights import differences, load_weights
-from nnconvert._runtime.old_releases import bring_tree_up_to_date
+from nnconvert._runtime.prepare import part_of, prepared
 from nnconvert._runtime.spec import build_named, build_spec_file
 from nnconvert._runtime.trusted import FlatProgram, load_trusted
 from nnconvert._wording import shape_text
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
 def from_code(
@@ -44,32 +44,23 @@ def from_code(
     return draft
 
 
-def torch_model(checkpoint: Checkpoint, code: ModelCode) -> tuple[nn.Module, list[str]]:
+def torch_model(checkpoint: Checkpoint, code: ModelCode) -> tuple["nn.Module", list[str]]:
     """The model that `code` supplies, with the file's weights, in float32 and evaluation mode; and notes."""
     notes = []
     if code.model is None:
-        loaded = load_trusted(checkpoint)
-        if isinstance(loaded, ExportedProgram):
-            if checkpoint.part:
-                raise UsageError("a .pt2 program is one graph, so --module cannot take a part of it. Leave it out.")
-            return FlatProgram(loaded), []
-        model = _part(loaded, checkpoint.part) if checkpoint.part else loaded
-        with guarded("preparing the model"):
-            bring_tree_up_to_date(model, checkpoint.module)
+        model = load_trusted(checkpoint)
     else:
         model = _built(code.model, code)
         if checkpoint.part and checkpoint.part in dict(
             model.named_modules()
         ):  # the class may be the part, or the whole
             is_the_part = bool(checkpoint.tensors) and checkpoint.tensors.keys() <= model.state_dict().keys()
-            model = model if is_the_part else _part(model, checkpoint.part)
+            model = model if is_the_part else part_of(model, checkpoint.part)
         notes = load_weights(model, checkpoint.tensors) + differences(model, checkpoint.module)
-    with guarded("preparing the model"):
-        model.cpu().float().eval()
-        return _without_wrappers(model), notes
+    return (model if isinstance(model, FlatProgram) else prepared(model)), notes
 
 
-def _built(name: str, code: ModelCode) -> nn.Module:
+def _built(name: str, code: ModelCode) -> "nn.Module":
     if not name.lower().endswith(".json"):
         return build_named(name, code.args, code.trust_code)
     if code.args is not None:
@@ -77,23 +68,7 @@ def _built(name: str, code: ModelCode) -> nn.Module:
     return build_spec_file(Path(name), code.trust_code)
 
 
-def _part(model: nn.Module, name: str) -> nn.Module:
-    with guarded(f"taking --module {name}"):
-        parts: dict[str, nn.Module] = dict(model.named_modules(remove_duplicate=False))
-        return parts[name]
-
-
-def _without_wrappers(model: nn.Module) -> nn.Module:
-    """DataParallel would look for the GPUs that it was trained on."""
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _without_wrappers(model.module)
-    for name, child in model.named_children():
-        if (bare := _without_wrappers(child)) is not child:
-            setattr(model, name, bare)
-    return model
-
-
-def _draft(exported: torch_export.Exported, model: nn.Module, opset: int, notes: list[str], highest: int) -> Draft:
+def _draft(exported: torch_export.Exported, model: "nn.Module", opset: int, notes: list[str], highest: int) -> Draft:
     proto = exported.proto
     weights = onnx_proto.take_weights(proto)
     inputs = [onnx_proto.declared_port(value) for value in proto.graph.input]

@@ -82,7 +82,8 @@ def _by_shapes(written: Written, draft: Draft) -> Proof:
 
 def _check_layers(written: Written, draft: Draft, graph: Graph, inputs: Sequence[Array]) -> None:
     not_finite = []
-    for layer, arrays in zip(graph.layers, written.layers(inputs, draft.layers).values(), strict=True):
+    found, _ = written.unfused(inputs, draft.layers)
+    for layer, arrays in zip(graph.layers, found.values(), strict=True):
         for port, array in zip(layer.outputs, arrays, strict=True):
             _require_shape(f"layer {layer.name} ({layer.module.type})", port.shape, array)
             if not np.isfinite(array).all():

@@ -26,8 +26,8 @@ class Written:
     def outputs(self, inputs: Sequence[Array]) -> list[Array]:
         return self._session.run(inputs)
 
-    def layers(self, inputs: Sequence[Array], names: Iterable[str]) -> dict[str, list[Array]]:
-        chosen = {name: self._layers[name] for name in names}
-        values = list(dict.fromkeys(value for given in chosen.values() for value in given))
-        arrays = dict(zip(values, self._probe.run(inputs, values) if values else (), strict=True))
-        return {name: [arrays[value] for value in given] for name, given in chosen.items()}
+    def unfused(self, inputs: Sequence[Array], names: Iterable[str]) -> tuple[dict[str, list[Array]], list[Array]]:
+        """What the layers in `names` give, and the outputs."""
+        arrays = dict(zip((value.name for value in self._probe.outputs), self._probe.run(inputs), strict=True))
+        layers = {name: [arrays[value] for value in self._layers[name]] for name in names}
+        return layers, [arrays[value.name] for value in self._session.outputs]
