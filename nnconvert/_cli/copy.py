@@ -11,7 +11,7 @@ from nnconvert._errors import UsageError
 if TYPE_CHECKING:
     from nnconvert._ops.copy.report import CopyReport
 
-_PAIRING, _WHICH = "Pairing", "Which weights"
+_PAIRING = "Pairing"
 
 
 def command(
@@ -46,13 +46,21 @@ def command(
         list[str] | None, typer.Option(metavar="GLOB=3,2,0,1", help="Reorder their axes.", rich_help_panel=_PAIRING)
     ] = None,
     key: options.Key = None,
-    src_key: Annotated[str | None, typer.Option(metavar="A.B", help="SRC's only.", rich_help_panel=_WHICH)] = None,
-    dst_key: Annotated[str | None, typer.Option(metavar="A.B", help="DST's only.", rich_help_panel=_WHICH)] = None,
+    src_key: Annotated[
+        str | None, typer.Option(metavar="A.B", help="SRC's only.", rich_help_panel=options.WHICH)
+    ] = None,
+    dst_key: Annotated[
+        str | None, typer.Option(metavar="A.B", help="DST's only.", rich_help_panel=options.WHICH)
+    ] = None,
     module: options.SubModule = None,
-    src_module: Annotated[str | None, typer.Option(metavar="NAME", help="SRC's only.", rich_help_panel=_WHICH)] = None,
-    dst_module: Annotated[str | None, typer.Option(metavar="NAME", help="DST's only.", rich_help_panel=_WHICH)] = None,
+    src_module: Annotated[
+        str | None, typer.Option(metavar="NAME", help="SRC's only.", rich_help_panel=options.WHICH)
+    ] = None,
+    dst_module: Annotated[
+        str | None, typer.Option(metavar="NAME", help="DST's only.", rich_help_panel=options.WHICH)
+    ] = None,
     match: Annotated[
-        str | None, typer.Option(metavar="GLOB", help="Take only these tensors of SRC.", rich_help_panel=_WHICH)
+        str | None, typer.Option(metavar="GLOB", help="Take only these tensors of SRC.", rich_help_panel=options.WHICH)
     ] = None,
     all_tensors: options.All = False,
     weights: options.Weights = None,

@@ -7,8 +7,6 @@ from nnconvert._cli import options
 from nnconvert._cli.json_output import print_json
 from nnconvert._cli.terminal import print_lines, print_notes, progress_bar
 
-_WHICH = "Which weights"
-
 
 def command(
     a: Annotated[Path, typer.Argument(metavar="A", help="The model before.")],
@@ -21,11 +19,15 @@ def command(
     rename: Annotated[list[str] | None, typer.Option(metavar="REGEX=NEW", help="Change A's names first.")] = None,
     as_json: options.Json = False,
     key: options.Key = None,
-    key_a: Annotated[str | None, typer.Option(metavar="A.B", help="A's only.", rich_help_panel=_WHICH)] = None,
-    key_b: Annotated[str | None, typer.Option(metavar="A.B", help="B's only.", rich_help_panel=_WHICH)] = None,
+    key_a: Annotated[str | None, typer.Option(metavar="A.B", help="A's only.", rich_help_panel=options.WHICH)] = None,
+    key_b: Annotated[str | None, typer.Option(metavar="A.B", help="B's only.", rich_help_panel=options.WHICH)] = None,
     module: options.SubModule = None,
-    module_a: Annotated[str | None, typer.Option(metavar="NAME", help="A's only.", rich_help_panel=_WHICH)] = None,
-    module_b: Annotated[str | None, typer.Option(metavar="NAME", help="B's only.", rich_help_panel=_WHICH)] = None,
+    module_a: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A's only.", rich_help_panel=options.WHICH)
+    ] = None,
+    module_b: Annotated[
+        str | None, typer.Option(metavar="NAME", help="B's only.", rich_help_panel=options.WHICH)
+    ] = None,
     match: options.Match = None,
     all_tensors: options.All = False,
 ) -> None:

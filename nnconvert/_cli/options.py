@@ -13,7 +13,7 @@ from nnconvert._wording import listing
 if TYPE_CHECKING:
     from nnconvert._model.checkpoint import Checkpoint
 
-_WHICH = "Which weights"
+WHICH = "Which weights"
 _CODE = "Models that need code"
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="A model file, folder or shard index.", show_default=False)]
@@ -21,18 +21,18 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Force = Annotated[bool, typer.Option("--force", "-f", help="Replace an existing output.")]
 Key = Annotated[
     str | None,
-    typer.Option("--key", metavar="A.B", help="Take the weights under this key.", rich_help_panel=_WHICH),
+    typer.Option("--key", metavar="A.B", help="Take the weights under this key.", rich_help_panel=WHICH),
 ]
-All = Annotated[bool, typer.Option("--all", help="Take every tensor, under its full path.", rich_help_panel=_WHICH)]
+All = Annotated[bool, typer.Option("--all", help="Take every tensor, under its full path.", rich_help_panel=WHICH)]
 SubModule = Annotated[
-    str | None, typer.Option("--module", metavar="NAME", help="Take only this sub-module.", rich_help_panel=_WHICH)
+    str | None, typer.Option("--module", metavar="NAME", help="Take only this sub-module.", rich_help_panel=WHICH)
 ]
 Match = Annotated[
-    str | None, typer.Option("--match", metavar="GLOB", help="Take only tensors that fit.", rich_help_panel=_WHICH)
+    str | None, typer.Option("--match", metavar="GLOB", help="Take only tensors that fit.", rich_help_panel=WHICH)
 ]
 Weights = Annotated[
     Path | None,
-    typer.Option("--weights", metavar="FILE", help="A BigDL model's separate weight file.", rich_help_panel=_WHICH),
+    typer.Option("--weights", metavar="FILE", help="A BigDL model's separate weight file.", rich_help_panel=WHICH),
 ]
 InputShapes = Annotated[
     list[str] | None,

@@ -68,7 +68,7 @@ def command(
     from nnconvert._ops.shapes import shapes
 
     typed_shapes = options.parse_input_shapes(input_shapes)
-    result = shapes(options.open_and_report(file, key=key, module=module, weights=weights), typed_shapes)
+    result = shapes(options.open_and_report(file, key=key, module=module, weights=weights), input_shapes=typed_shapes)
     if json:
         print_json(result)
     else:

@@ -27,7 +27,7 @@ class Uses:
 
 
 def find_uses(checkpoint: Checkpoint) -> Uses:
-    source = Source(checkpoint.contents.files[0])
+    source = Source(checkpoint.contents.main_file)
     with blaming(source.shown_as):
         if source.head[:1] != b"\x08":
             raise UnsupportedError("this ONNX model is inside an archive. Unpack it, and name the .onnx file.")

@@ -44,7 +44,7 @@ class _Unpacked(Source):
 def read(source: Source) -> Contents | None:
     for library, magic in _COMPRESSIONS.items():
         if re.match(magic, source.head):
-            return read_source(_Unpacked(_decompressed(source, library), source))
+            return _read_unpacked(_decompressed(source, library), source)
     if (members := read_zip(source)) is not None:
         storages: dict[str, Storage] = {name: member.storage for name, member in members.items()}
     elif source.head[257:262] == b"ustar":
@@ -52,7 +52,14 @@ def read(source: Source) -> Contents | None:
     else:
         return None
     model = storages[_model_name(list(storages))]
-    return read_source(_Unpacked(model.chunks(0, model.nbytes), source))
+    return _read_unpacked(model.chunks(0, model.nbytes), source)
+
+
+def _read_unpacked(chunks: Iterable[Bytes], wrapper: Source) -> Contents:
+    unpacked = _Unpacked(chunks, wrapper)
+    contents = read_source(unpacked)
+    contents.files[0], contents.unpacked = wrapper.shown_as, contents.unpacked or unpacked
+    return contents
 
 
 def _decompressed(source: Source, library: str) -> Iterator[bytes]:

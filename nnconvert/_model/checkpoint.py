@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nnconvert._model.module import Module, join, tree_from_names
+from nnconvert._model.source import Source
 from nnconvert._model.tensor import Tensor
 
 
@@ -20,6 +21,12 @@ class Contents:
     metadata: dict[str, Any] = field(default_factory=dict)  # header facts outside `root`, as JSON values
     references: list[str] = field(default_factory=list)  # the classes and functions that it names
     notes: list[str] = field(default_factory=list)
+    unpacked: Source | None = None  # the temporary copy, where the main file is an archive around the model
+
+    @property
+    def main_file(self) -> Path:
+        """What another loader is to be given."""
+        return self.unpacked.path if self.unpacked else self.files[0]
 
 
 @dataclass(eq=False, repr=False)

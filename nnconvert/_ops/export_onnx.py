@@ -18,7 +18,7 @@ from nnconvert._model.tensor import Shape
 from nnconvert._ops.model_code import ModelCode
 from nnconvert._ops.onnx.draft import Draft, exposure, from_layers, from_onnx
 from nnconvert._ops.onnx.proof import Proof
-from nnconvert._ops.onnx.signpost import signpost
+from nnconvert._ops.onnx.signpost import EXPORT_USAGE, signpost
 from nnconvert._ops.progress import Meter, Progress
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ def export_onnx(
         path = stage.path(out.name)
         if reference := _reference(checkpoint, options):
             options = replace(options, input_shapes=options.input_shapes or [x.shape for x in reference.inputs])
-        draft = _draft(checkpoint, options)
+        draft = _draft(checkpoint, options, EXPORT_USAGE)
         draft.write(path, Meter(progress, draft.weight_bytes).track)
         written = [file for file in (path, data_path(path)) if file.exists()]
         if len(written) > 1:
@@ -101,16 +101,20 @@ def runnable_onnx(
     input_shapes: Sequence[Shape] | None = None,
     code: ModelCode | None = None,
     *,
+    usage: str = "run {} INPUT",
     expose_layers: bool = False,
 ) -> Iterator[Runnable]:
-    """A temporary ONNX file of any model that exports. With `expose_layers`, the layers' values are outputs too."""
+    """A temporary ONNX file of any model that exports. With `expose_layers`, the layers' values are outputs too.
+
+    `usage` is the command that a refusal should suggest.
+    """
     options = OnnxOptions(input_shapes, code=code or ModelCode())
     with tempfile.TemporaryDirectory(prefix="nnconvert-", ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.onnx")
         with blaming(checkpoint.path):
-            draft = _draft(checkpoint, options)
+            draft = _draft(checkpoint, options, usage)
             if _is_repacked(checkpoint, options) and not expose_layers:
-                path = checkpoint.contents.files[0]
+                path = checkpoint.contents.main_file
             else:
                 _write_temporary(path, draft)
             if draft.witness and not draft.graph:  # torch's exporter can be silently wrong, and torch is loaded already
@@ -136,7 +140,7 @@ def _is_repacked(checkpoint: Checkpoint, options: OnnxOptions) -> bool:
     return checkpoint.format == "onnx" and options.code.model is None
 
 
-def _draft(checkpoint: Checkpoint, options: OnnxOptions) -> Draft:
+def _draft(checkpoint: Checkpoint, options: OnnxOptions, usage: str) -> Draft:
     """The stored layers come first: a file's code runs only where it is both trusted and needed."""
     code, shapes = options.code, options.input_shapes
     if code.args is not None and code.model is None:
@@ -154,7 +158,7 @@ def _draft(checkpoint: Checkpoint, options: OnnxOptions) -> Draft:
             return from_layers(checkpoint, shapes, opset, dtype)
         except UnsupportedError as error:
             if not code.trust_code or checkpoint.module.framework not in ("pytorch", "torchscript"):
-                raise signpost(checkpoint, error) if isinstance(error, NeedsCodeError) else error from None
+                raise signpost(checkpoint, error, usage) if isinstance(error, NeedsCodeError) else error from None
     from nnconvert._ops.onnx.from_code import from_code
 
     return from_code(checkpoint, code, shapes, opset, dtype)

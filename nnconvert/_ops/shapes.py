@@ -19,7 +19,7 @@ from nnconvert._layers.window import Pads
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.graph import Graph, Layer
 from nnconvert._model.tensor import Shape
-from nnconvert._ops.onnx.signpost import signpost
+from nnconvert._ops.onnx.signpost import EXPORT_USAGE, signpost
 from nnconvert._ops.open import Model, as_checkpoint
 from nnconvert._wording import shape_text
 
@@ -52,13 +52,13 @@ class ModelShapes:
     notes: list[str]
 
 
-def shapes(model: Model, input_shapes: Sequence[Sequence[int]] | None = None) -> ModelShapes:
+def shapes(source: Model, *, input_shapes: Sequence[Sequence[int]] | None = None) -> ModelShapes:
     """Follows an input through a model's layers, without running it.
 
     `input_shapes` holds each input's whole shape, batch included; by default they are worked out from the layers.
     A shape that does not fit raises UsageError, which names the layer where it breaks.
     """
-    checkpoint, typed = as_checkpoint(model), _checked(input_shapes or ())
+    checkpoint, typed = as_checkpoint(source), _checked(input_shapes or ())
     with blaming(checkpoint.path):
         graph, lowering = (_onnx_graph if checkpoint.format == "onnx" else _layer_graph)(checkpoint, typed)
         fits = fitting_sizes(lowering, graph) if lowering else []
@@ -91,7 +91,7 @@ def _layer_graph(checkpoint: Checkpoint, typed: list[Shape]) -> tuple[Graph, Low
         graph = lower_with_guess(checkpoint, typed)
     except NeedsCodeError as error:
         then = "Export it so, then give the ONNX file to nnconvert shapes, which also takes --module."
-        raise UnsupportedError(f"{signpost(checkpoint, error).args[0]}\n{then}") from None
+        raise UnsupportedError(f"{signpost(checkpoint, error, EXPORT_USAGE).args[0]}\n{then}") from None
     about_an_export = lower(checkpoint, shapes_of(graph)).notes
     graph.notes = [note for note in graph.notes if note not in about_an_export]
     return graph, partial(lower, checkpoint)
@@ -105,7 +105,7 @@ def _onnx_graph(checkpoint: Checkpoint, typed: list[Shape]) -> tuple[Graph, Lowe
     if checkpoint.part:
         raise UsageError("an ONNX graph has no sub-modules to follow on their own. Leave out --module.")
     large = {name: tensor for name, tensor in checkpoint.tensors.items() if tensor.numel > LARGEST_VALUE}
-    model, weights = read_proto(checkpoint.contents.files[0], large)
+    model, weights = read_proto(checkpoint.contents.main_file, large)
     stored = {*weights, *(tensor.name for tensor in model.graph.initializer)}
     declared = [declared_port(value) for value in model.graph.input if value.name not in stored]
     lowering = OnnxLowering(model, weights, declared)

@@ -31,7 +31,10 @@ class Pass(NamedTuple):
 class Timer:
     def __init__(self, model: nn.Module, inputs: Sequence[torch.Tensor], device: torch.device, backward: bool) -> None:
         self._model, self._device, self._backward = model.to(device).eval(), device, backward
-        self._inputs = [tensor.to(device) for tensor in inputs]
+        random = torch.Generator().manual_seed(0)
+        self._inputs = [
+            (torch.randn(x.shape, generator=random) if x.is_floating_point() else x).to(device) for x in inputs
+        ]
         trained: list[torch.Tensor] = [p for p in model.parameters() if p.is_floating_point()]
         for tensor in trained or [x for x in self._inputs if x.is_floating_point()]:
             tensor.requires_grad_(backward)

@@ -20,7 +20,7 @@ _ADVICE = "Name the model's class with --model FILE.py:Class in place of --trust
 
 def load_trusted(checkpoint: Checkpoint) -> nn.Module:
     """The model in a TorchScript file, a .pt2 file, or a pickle, narrowed as the checkpoint is."""
-    path, key = checkpoint.contents.files[0], checkpoint.key
+    path, key = checkpoint.contents.main_file, checkpoint.key
     allow_local_imports(Path.cwd())
     allow_local_imports(path.absolute().parent)
     with guarded("loading it with torch", _ADVICE):

@@ -63,7 +63,7 @@ def test_random_stacks_match_torch_in_shape_work_and_gradient(tmp_path, save):
     for _ in range(20):
         model = nn.Sequential(*(random_layer(rng) for _ in range(rng.randint(1, 4))), nn.Conv1d(2, 2, 1))
         field = probed_field(model, shape, 16)
-        result = shapes(save(model, tmp_path, shape), [shape])
+        result = shapes(save(model, tmp_path, shape), input_shapes=[shape])
         with FlopCounterMode(display=False) as counter:
             output = model(torch.ones(shape))
         assert result.outputs == [output.shape], model
@@ -88,7 +88,7 @@ def test_random_stacks_match_torch_in_shape_work_and_gradient(tmp_path, save):
 def test_layers_made_of_several_nodes_match_the_gradient(tmp_path, layer):
     model, shape = nn.Sequential(nn.Conv2d(1, 4, 3, padding=1), layer, nn.Conv2d(4, 1, 3)), (1, 1, 48, 48)
     field = probed_field(model, shape, 5)
-    assert shapes(as_pth(model, tmp_path), [shape]).layers[-1].receptive_field == (field, field)
+    assert shapes(as_pth(model, tmp_path), input_shapes=[shape]).layers[-1].receptive_field == (field, field)
 
 
 def test_a_norm_over_space_sees_all_and_keeps_the_stride(tmp_path):
@@ -112,7 +112,7 @@ class Branches(nn.Module):
 def test_the_field_is_right_across_branches_and_their_sizes_must_agree(tmp_path):
     model, shape = Branches(), (1, 1, 8, 32)
     field = probed_field(model, shape, 2)
-    result = shapes(as_onnx(model, tmp_path, shape), [shape])
+    result = shapes(as_onnx(model, tmp_path, shape), input_shapes=[shape])
     assert (result.layers[-1].receptive_field, result.layers[-1].total_stride) == ((3, field), (1, 1))
     assert [(fit.smallest, fit.step) for fit in result.fits] == [(2, 2), (2, 2)]
 
@@ -133,7 +133,7 @@ def test_a_resnet18_reaches_435_cells_at_stride_32(tmp_path):
 
 def test_channels_last_has_its_spatial_axes_in_the_middle():
     case = Case("bigdl/nhwc-global-pool-weight-file-v2-4")
-    result = shapes(case.file, [array.shape for array in case.arrays("input")])
+    result = shapes(case.file, input_shapes=[array.shape for array in case.arrays("input")])
     assert result.spatial_axes == [1, 2]
     assert result.outputs == [array.shape for array in case.arrays("output")]
 
@@ -155,12 +155,12 @@ def handmade(folder, *nodes, opset=19):
 def test_onnx_ceil_mode_drops_the_window_that_the_runtime_drops(tmp_path):
     pool = helper.make_node("MaxPool", ["x"], ["y"], kernel_shape=[2], strides=[2], pads=[1, 1], ceil_mode=1)
     expected = nn.MaxPool1d(2, 2, 1, ceil_mode=True)(torch.ones(1, 1, 5)).shape
-    assert shapes(handmade(tmp_path, pool), [(1, 1, 5)]).outputs == [expected]
+    assert shapes(handmade(tmp_path, pool), input_shapes=[(1, 1, 5)]).outputs == [expected]
 
 
 def test_onnx_shapes_that_only_a_run_would_tell_end_the_table_with_a_note(tmp_path):
     nodes = helper.make_node("Relu", ["x"], ["r"]), helper.make_node("NonZero", ["r"], ["y"], "search")
-    result = shapes(handmade(tmp_path, *nodes), [(1, 1, 5)])
+    result = shapes(handmade(tmp_path, *nodes), input_shapes=[(1, 1, 5)])
     assert [layer.type for layer in result.layers] == ["Relu"]
     assert "search (NonZero)" in result.notes[0]
 
@@ -172,7 +172,7 @@ def test_onnx_shapes_that_only_a_run_would_tell_end_the_table_with_a_note(tmp_pa
 def test_onnx_misfits_name_the_node_and_what_would_fit(tmp_path, shape, words):
     path = as_onnx(nn.Sequential(nn.Conv2d(3, 2, 3), nn.Flatten(), nn.Linear(72, 2)), tmp_path, (1, 3, 8, 8))
     with pytest.raises(UsageError, match=f"{words}.*\n--input-shape 1,3,8,8 would fit"):
-        shapes(path, [shape])
+        shapes(path, input_shapes=[shape])
 
 
 @pytest.mark.parametrize(("typed", "words"), [("1,0", "sizes from 1 up"), ("99999999,99999999", "larger than any")])

@@ -24,6 +24,8 @@ _WAY_OUT = "Add --safetensors or --pth to write just the weights, under its name
 def check_patchable(checkpoint: Checkpoint) -> None:
     if checkpoint.format.removesuffix("-shards") not in _PATCHABLE:
         raise UnsupportedError(f"nnconvert cannot put new weights into a {checkpoint.format} file. {_WAY_OUT}")
+    if checkpoint.contents.unpacked:
+        raise UnsupportedError("the model is inside an archive. Unpack it, or add --safetensors or --pth.")
 
 
 def write_patched(
@@ -44,10 +46,6 @@ def write_patched(
     encoded = by_file.pop(None, [])
     if encoded and checkpoint.format != "onnx":
         raise UnsupportedError(f"{encoded[0].name} is not stored as plain values, so it cannot be replaced. {_WAY_OUT}")
-    if any(edit.source and edit.source.path != edit.source.shown_as.absolute() for edit in edits):
-        raise UnsupportedError(
-            "the model is inside an archive. Unpack it, or add --safetensors or --pth for the weights."
-        )
 
     folder, names = _output_names(checkpoint, out)
     with staged_folder(folder, force=force, inputs=inputs) as stage:

@@ -61,7 +61,7 @@ def from_onnx(checkpoint: Checkpoint, shapes: Sequence[Shape] | None) -> Draft:
     """The same graph, with its weights gathered in one file."""
     from nnconvert._formats import onnx_proto
 
-    proto, weights = onnx_proto.read_proto(checkpoint.contents.files[0], checkpoint.contents.root)
+    proto, weights = onnx_proto.read_proto(checkpoint.contents.main_file, checkpoint.contents.root)
     given = {*weights, *(tensor.name for tensor in proto.graph.initializer)}  # old models list these as inputs too
     inputs = [onnx_proto.declared_port(value) for value in proto.graph.input if value.name not in given]
     draft = Draft(

@@ -11,10 +11,13 @@ from nnconvert._model.module import join
 from nnconvert._ops.architectures import Architecture, match_architecture
 from nnconvert._wording import listing
 
+EXPORT_USAGE = "export {} --onnx"
 
-def signpost(checkpoint: Checkpoint, error: NeedsCodeError) -> UnsupportedError:
+
+def signpost(checkpoint: Checkpoint, error: NeedsCodeError, usage: str) -> UnsupportedError:
+    """`usage` is the command that was refused, with {} for the file."""
     key = ["--key", checkpoint.key] if checkpoint.key and checkpoint.others else []
-    whole = shlex.join(["nnconvert", "export", str(checkpoint.path), "--onnx", *key])
+    whole = " ".join(["nnconvert", usage.format(shlex.quote(str(checkpoint.path))), *map(shlex.quote, key)])
     command = f"{whole} --module {shlex.quote(checkpoint.part)}" if checkpoint.part else whole
     lines = [error.args[0], *_with_code(checkpoint, error, command), *_parts(checkpoint, whole)]
     return UnsupportedError("\n".join(lines))

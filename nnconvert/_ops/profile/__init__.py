@@ -74,7 +74,7 @@ def profile(
         try:
             return _profile(measure_in_torch(checkpoint, code, shapes, device, backward, runs, progress), shapes)
         except NeedsCodeError as error:
-            raise signpost(checkpoint, error) from error
+            raise signpost(checkpoint, error, "profile {}") from error
 
 
 def _profile(found: Measurement, given_shapes: list[Shape] | None) -> Profile:

@@ -29,7 +29,10 @@ def measure_in_onnxruntime(
     progress: Progress | None,
 ) -> Measurement:
     check_device(device)
-    with runnable_onnx(checkpoint, shapes, code) as runnable, tempfile.TemporaryDirectory() as folder:
+    with (
+        runnable_onnx(checkpoint, shapes, code, usage="profile {}") as runnable,
+        tempfile.TemporaryDirectory() as folder,
+    ):
         plain = Session(runnable.path, device, optimise=False)
         traced = Session(runnable.path, device, optimise=False, profile_prefix=Path(folder, "trace"))
         inputs = random_inputs(runnable.inputs, [port.shape for port in runnable.inputs])

@@ -2,12 +2,8 @@
 
 from collections.abc import Sequence
 
-import torch
-from torch import nn
-
 from nnconvert._frontends.input_shape import lower_with_guess
 from nnconvert._model.checkpoint import Checkpoint
-from nnconvert._model.graph import Graph
 from nnconvert._model.tensor import Shape
 from nnconvert._ops.architectures import match_architecture
 from nnconvert._ops.model_code import ModelCode
@@ -31,7 +27,14 @@ def measure_in_torch(
     progress: Progress | None,
 ) -> Measurement:
     place = torch_device(device)
-    model, inputs, graph, notes = _model_and_inputs(checkpoint, code, shapes)
+    graph = None
+    if code.is_given:
+        model, notes = torch_model(checkpoint, code)
+    else:
+        graph, notes = lower_with_guess(checkpoint, shapes), []
+        model, shapes = rebuild(checkpoint.module).float(), [port.shape for port in graph.inputs]
+    architecture = match_architecture(checkpoint.tensors)
+    inputs = find_examples(model, shapes, [architecture.input_shape] if architecture else []).tensors
     with guarded("running the model in PyTorch"):
         timer = Timer(model, inputs, place, backward)
         # In turns, so that a change in the machine's load touches both alike.
@@ -54,19 +57,3 @@ def measure_in_torch(
         multiply_adds,
         notes,
     )
-
-
-def _model_and_inputs(
-    checkpoint: Checkpoint, code: ModelCode, shapes: Sequence[Shape] | None
-) -> tuple[nn.Module, list[torch.Tensor], Graph | None, list[str]]:
-    graph = None
-    if code.is_given:
-        model, notes = torch_model(checkpoint, code)
-    else:
-        graph, notes = lower_with_guess(checkpoint, shapes), []
-        model, shapes = rebuild(checkpoint.module).float(), [port.shape for port in graph.inputs]
-    architecture = match_architecture(checkpoint.tensors)
-    examples = find_examples(model, shapes, [architecture.input_shape] if architecture else [])
-    random = torch.Generator().manual_seed(0)
-    inputs = [torch.randn(x.shape, generator=random) if x.is_floating_point() else x for x in examples.tensors]
-    return model, inputs, graph, notes

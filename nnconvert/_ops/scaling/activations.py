@@ -40,7 +40,9 @@ def run_activations(checkpoint: Checkpoint, input_shapes: Sequence[Shape] | None
     from nnconvert._ops.onnx.trials import random_inputs
     from nnconvert._runtime.session import Session
 
-    with runnable_onnx(checkpoint, input_shapes, code, expose_layers=True) as runnable:
+    with runnable_onnx(
+        checkpoint, input_shapes, code, usage="scaling {} --activations", expose_layers=True
+    ) as runnable:
         outputs = {name: values[0] for name, values in runnable.layers.items() if values}
         sources = _sources_of_products(runnable.path)
         known = {value for values in runnable.layers.values() for value in values} | {p.name for p in runnable.outputs}
