@@ -32,6 +32,7 @@ bench: install
 
 docs: install
 	$(BIN)/python -m tests.generate.command_reference
+	$(BIN)/python -m tests.generate.onnx_layers
 
 clean:
 	rm -rf $(VENV) build dist .*_cache

@@ -18,7 +18,8 @@ def commands():
 def section(name, command):
     summary, _, example = inspect.cleandoc(command.help).partition("Example:")
     rows = "".join(f"| `{spelling(option)}` | {meaning(option)} |\n" for option in command.params)
-    return f"\n## {name}\n\n{summary.strip()}\n\n```sh\n{example.strip()}\n```\n\n| Argument | Meaning |\n|---|---|\n{rows}"
+    table = f"| Argument | Meaning |\n|---|---|\n{rows}"
+    return f"\n## {name}\n\n{summary.strip()}\n\n```sh\n{example.strip()}\n```\n\n{table}"
 
 
 def spelling(option):

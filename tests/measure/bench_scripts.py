@@ -36,7 +36,8 @@ torch.onnx.export(model, (torch.randn(1, 3, 224, 224),), 'out/m.onnx', dynamo={}
 """
 STATISTICS = """
 import torch
-for name, t in torch.load('big.pth', mmap=True).items(): print(name, t.mean(), t.std(), t.abs().max(), t.isfinite().all())
+for name, t in torch.load('big.pth', mmap=True).items():
+    print(name, t.mean(), t.std(), t.abs().max(), t.isfinite().all())
 """
 DIFF = """
 import torch
