@@ -5,7 +5,9 @@ INSTALLED := $(VENV)/.installed
 
 .PHONY: install demo test lint bench docs clean
 
+# An editable install is not compiled, and where Python may not cache bytecode that doubles start-up.
 install: $(INSTALLED)
+	$(BIN)/python -m compileall -q nnconvert
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -1,5 +1,6 @@
 """The program's entry point, and the one place where an error becomes a message and an exit code."""
 
+import gc
 import signal
 import sys
 from collections.abc import Iterable
@@ -15,6 +16,8 @@ from nnconvert._errors import MismatchError, NnconvertError
 
 # Each is a module here, with a function named `command`.
 COMMANDS = ("inspect", "export", "shapes", "copy", "diff", "scaling", "run", "profile", "build")
+# Nearly all that a command makes lives to its end, so the default of 700 only wastes time.
+_OBJECTS_BETWEEN_COLLECTIONS = 500_000
 
 
 def _print_version(wanted: bool) -> None:
@@ -68,4 +71,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that half-written outputs are removed
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    sys.exit(run(sys.argv[1:]))
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    code = run(sys.argv[1:])
+    gc.freeze()  # spares the search for cycles at exit, which takes long once torch is loaded
+    sys.exit(code)

@@ -66,7 +66,7 @@ def table(rows: Sequence[Sequence[Cell]], align: str, shrink: int | None = None)
 
     A rich Table would take a second for 1,000 rows.
     """
-    sizes = [[cell_width(cell) for cell in row] for row in rows]
+    sizes = [list(map(cell_width, row)) for row in rows]
     widths = [max(column) for column in zip(*sizes, strict=True)]
     if shrink is not None and (excess := sum(widths) + 2 * (len(widths) - 1) - screen_width()) > 0:
         room = max(widths[shrink] - excess, _NARROWEST_COLUMN)
@@ -97,10 +97,12 @@ def bar(share: float, width: int = 20) -> str:
 
 
 def cell_width(cell: Cell) -> int:
-    text = printable(cell if isinstance(cell, str) else cell.text)
-    if text.isascii():
+    text = cell if isinstance(cell, str) else cell.text
+    if text.isascii() and text.isprintable():
         return len(text)
-    return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+    return sum(
+        0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in printable(text)
+    )
 
 
 @contextmanager

@@ -17,6 +17,7 @@ _U8, _U16, _U32, _U64, _I32, _F64 = map(Struct, ("<B", "<H", "<I", "<Q", "<i", "
 # Opcodes are charged to the budget in batches. These prices make it run out within a few seconds.
 _BATCH, _BATCH_COST, _SETUP_COST = 100, 50, 30
 _LARGE_BYTES = 4096
+_PUT_LONG, _SMALL_INT = b"rK"
 _TEXT_BOOLEANS = {b"00": False, b"01": True}
 
 
@@ -53,11 +54,20 @@ class Unpickler:
         self.marks: list[int] = []
         self.memo: dict[int, Any] = {}  # not a list: the file chooses the indices
         self.built: dict[Record, Any] = {}
-        data, by_opcode = self.data, self.by_opcode
+        data, by_opcode, stack, memo = self.data, self.by_opcode, self.stack, self.memo
+        read_u32 = _U32.unpack_from
         try:
             while True:
                 for _ in range(_BATCH):
-                    position = by_opcode[data[position]](position + 1)
+                    opcode = data[position]
+                    if opcode == _PUT_LONG:  # these two are nearly half of a checkpoint's opcodes
+                        memo[read_u32(data, position + 1)[0]] = stack[-1]
+                        position += 5
+                    elif opcode == _SMALL_INT:
+                        stack.append(data[position + 1])
+                        position += 2
+                    else:
+                        position = by_opcode[opcode](position + 1)
                 self.budget.spend(_BATCH_COST)
         except _StopError:
             self.budget.spend(1)
@@ -86,7 +96,7 @@ class Unpickler:
             "\x95": lambda at: at + 8,  # FRAME
             ".": self.stop, "(": self.mark, "0": self.pop, "1": self.pop_mark, "2": self.duplicate,
             "N": constant(None), "\x88": constant(True), "\x89": constant(False), ")": constant(()),
-            "K": self.small_int, "M": number(_U16), "J": number(_I32), "G": number(_F64),
+            "M": number(_U16), "J": number(_I32), "G": number(_F64),
             "\x8a": sized(_U8, _integer), "\x8b": sized(_U32, _integer),
             "I": line(_text_integer), "L": line(_text_integer), "F": line(float),
             "X": self.text, "\x8c": sized(_U8, _text), "\x8d": sized(_U64, _text),
@@ -101,7 +111,7 @@ class Unpickler:
             "a": partial(self.add_last, self.extend, 1), "e": partial(self.add_marked, self.extend),
             "s": partial(self.add_last, self.fill, 2), "u": partial(self.add_marked, self.fill),
             "\x90": partial(self.add_marked, lambda target, items: set.update(target, self.budget.keys(items))),
-            "q": self.put_short, "r": self.put_long, "p": self.put_text, "\x94": self.memoize,
+            "q": self.put_short, "p": self.put_text, "\x94": self.memoize,
             "h": self.get_short, "j": self.get_long, "g": self.get_text,
             "c": self.name, "\x93": self.name_from_stack,
             "R": self.call, "\x81": self.call, "\x92": self.call_with_keywords, "i": self.instance,
@@ -142,10 +152,6 @@ class Unpickler:
     def constant(self, value: object, at: int) -> int:
         self.stack.append(value)
         return at
-
-    def small_int(self, at: int) -> int:
-        self.stack.append(self.data[at])
-        return at + 1
 
     def number(self, layout: Struct, at: int) -> int:
         self.stack.append(layout.unpack_from(self.data, at)[0])
@@ -224,10 +230,6 @@ class Unpickler:
         self.memo[self.data[at]] = self.stack[-1]
         return at + 1
 
-    def put_long(self, at: int) -> int:
-        self.memo[_U32.unpack_from(self.data, at)[0]] = self.stack[-1]
-        return at + 4
-
     def put_text(self, at: int) -> int:
         index, end = self.read_line(at)
         self.memo[int(index[:18])] = self.stack[-1]
@@ -243,7 +245,9 @@ class Unpickler:
         return end
 
     def get_short(self, at: int) -> int:
-        return self.get(self.data[at], at + 1)
+        value = self.memo[self.data[at]]  # `get`, spelt out for speed
+        self.stack.append(self.built.get(value, value) if type(value) is Record else value)
+        return at + 1
 
     def get_long(self, at: int) -> int:
         return self.get(_U32.unpack_from(self.data, at)[0], at + 4)

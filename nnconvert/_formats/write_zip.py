@@ -4,6 +4,7 @@ import struct
 import zipfile
 from collections.abc import Iterable
 
+from nnconvert._formats.stream import write_chunks
 from nnconvert._model.storage import Bytes
 
 _ALIGNMENT = 64
@@ -21,5 +22,4 @@ def add_member(archive: zipfile.ZipFile, name: str, size: int, chunks: Iterable[
     padding = -(archive.start_dir + header_bytes) % _ALIGNMENT
     member.extra = _PADDING_FIELD.pack(b"FB", padding) + bytes(padding)
     with archive.open(member, "w", force_zip64=is_large) as stream:
-        for chunk in chunks:
-            stream.write(chunk)
+        write_chunks(stream, chunks)

@@ -21,7 +21,8 @@ def numpy_dtype(dtype: DType) -> np.dtype[Any]:
     if dtype.name.startswith(("bfloat", "float8")):
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, dtype.name))
+        scalar: type[np.generic] = getattr(ml_dtypes, dtype.name)
+        return np.dtype(scalar)
     return np.dtype(dtype.name.removeprefix("q"))
 
 

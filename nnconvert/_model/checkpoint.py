@@ -56,11 +56,15 @@ class Checkpoint:
     @cached_property
     def buffer_names(self) -> frozenset[str]:
         """The tensors that are not trained. Of a bare state dict only the running statistics are known."""
-        return frozenset(join(path, leaf) for path, module in self.module.named_modules() for leaf in module.buffers)
+        return frozenset(join(path, leaf) for path, module in self._modules for leaf in module.buffers)
+
+    @cached_property
+    def _modules(self) -> list[tuple[str, Module]]:
+        return list(self.module.named_modules())
 
     def named_modules(self) -> list[tuple[str, Module]]:
         """Every module with its dotted name, the top one first, under ''."""
-        return list(self.module.named_modules())
+        return list(self._modules)
 
     def parameter_dict(self) -> dict[str, Tensor]:
         """Parameters and buffers by name, as in a state dict."""

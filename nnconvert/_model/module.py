@@ -52,7 +52,8 @@ class Module:
             _limits.NAME_CHARACTERS.check(characters)
             _limits.TREE_DEPTH.check(depth)
             yield name, module
-            pending += [(join(name, step), child, depth + 1) for step, child in reversed(module.children.items())]
+            for step, child in reversed(module.children.items()):
+                pending.append((join(name, step), child, depth + 1))
 
     def own_tensors(self) -> dict[str, Tensor]:
         return self.parameters | self.buffers
@@ -76,7 +77,7 @@ def tree_from_names(tensors: dict[str, Tensor]) -> Module:
         _limits.TREE_DEPTH.check(name.count("."))
         path, _, leaf = name.rpartition(".")
         module = module_at(path)
-        (module.buffers if is_running_statistic(leaf) else module.parameters)[leaf if path else name] = tensor
+        (module.buffers if leaf in RUNNING_STATISTICS else module.parameters)[leaf if path else name] = tensor
     return modules[""]
 
 

@@ -12,6 +12,7 @@ from nnconvert._model.storage import Bytes, ComputedStorage, Storage
 from nnconvert._wording import shape_text
 
 Shape = tuple[int, ...]
+_LARGEST_SIZE = 1 << 63
 
 
 class Quantization(NamedTuple):
@@ -39,17 +40,21 @@ class Tensor:
 
     def __post_init__(self) -> None:
         """Checks the view once, so that no read has to."""
-        _limits.RANK.check(len(self.shape))
-        strides = self.shape if self.strides is None else self.strides
-        if len(strides) != len(self.shape) or not _are_sizes((self.offset, *self.shape, *strides)):
-            raise damaged("a tensor has an impossible shape, stride or offset")
-        if self.strides is not None and _is_c_order(self.shape, self.strides):
-            self.strides = None
-        if self.storage is None or 0 in self.shape:
+        shape, strides = self.shape, self.strides
+        _limits.RANK.check(len(shape))
+        for number in (self.offset, *shape, *(strides or ())):
+            if type(number) is not int or not 0 <= number < _LARGEST_SIZE:
+                raise damaged("a tensor has an impossible shape, stride or offset")
+        if strides is not None and len(strides) != len(shape):
+            raise damaged("a tensor has an impossible number of strides")
+        if strides is not None and _is_c_order(shape, strides):
+            strides = self.strides = None
+        if self.storage is None or 0 in shape:
             return
-        if self._bytes_of(self.offset + self.span) > self.storage.nbytes:
-            raise damaged(f"a {shape_text(self.shape)} tensor reaches past the end of its storage")
-        if self.strides is not None:
+        end = self.offset + (math.prod(shape) if strides is None else self.span)
+        if end * self.dtype.itemsize > self.storage.nbytes * self.dtype.block:
+            raise damaged(f"a {shape_text(shape)} tensor reaches past the end of its storage")
+        if strides is not None:
             _limits.EXPANDED_BYTES.check(self.nbytes - self.storage.nbytes)
 
     def __repr__(self) -> str:
@@ -66,7 +71,7 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        return self._bytes_of(self.numel)
+        return self._bytes_of(math.prod(self.shape))
 
     @property
     def element_strides(self) -> Shape:
@@ -137,17 +142,10 @@ def find_ties(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     return {name: owner for name, tensor in tensors.items() if (owner := first.setdefault(tensor.place, name)) != name}
 
 
-def _are_sizes(numbers: tuple[object, ...]) -> bool:
-    for number in numbers:  # noqa: SIM110 - runs for every tensor, and a generator takes twice as long
-        if type(number) is not int or not 0 <= number < 1 << 63:
-            return False
-    return True
-
-
 def _is_c_order(shape: Shape, strides: Shape) -> bool:
     step = 1
-    for size, stride in zip(shape[::-1], strides[::-1], strict=True):
-        if size != 1 and stride != step:
+    for axis in range(len(shape) - 1, -1, -1):
+        if strides[axis] != step and shape[axis] != 1:
             return 0 in shape
-        step *= size
+        step *= shape[axis]
     return True

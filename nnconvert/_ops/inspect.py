@@ -155,9 +155,15 @@ def _modules(checkpoint: Checkpoint, parameter_counts: dict[str, int]) -> list[M
     totals: dict[str, int] = {}
     described = []
     for name, module in reversed(checkpoint.named_modules()):
-        own = [full for leaf in module.own_tensors() if (full := join(name, leaf)) in checkpoint.tensors]
-        children = [join(name, step) for step in module.children]
-        totals[name] = sum([parameter_counts.get(full, 0) for full in own]) + sum([totals[c] for c in children])
+        own, children, total = [], [], 0
+        for leaf in module.own_tensors():
+            if (full := join(name, leaf)) in checkpoint.tensors:
+                own.append(full)
+                total += parameter_counts.get(full, 0)
+        for step in module.children:
+            children.append(join(name, step))
+            total += totals[children[-1]]
+        totals[name] = total
         kind, class_name = module.type or None, module.class_name or None
-        described.append(ModuleInfo(name, kind, class_name, module.options, totals[name], own, children))
+        described.append(ModuleInfo(name, kind, class_name, module.options, total, own, children))
     return described[::-1]
