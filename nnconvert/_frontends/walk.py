@@ -10,12 +10,13 @@ A frontend is a module of this package, named in `lower.py`, with three names:
 `check_supported` has passed before `lower_module` is called. Data is a Value, or a tuple of Data for a table; a model's
 several inputs arrive as one. A container calls `walk.run` for each child. A module that runs no child is recorded as
 a Layer; a container that also computes something, such as joining its branches, calls `walk.record` for that part.
-Frameworks whose layers work in place use `walk.memory`.
+Frameworks whose layers work in place use `walk.memory` and `walk.outputs`.
 """
 
 from collections.abc import Callable
 
 from nnconvert import _limits
+from nnconvert._frontends.outputs import Outputs
 from nnconvert._layers import expect
 from nnconvert._layers.assemble import Run
 from nnconvert._layers.builder import Builder, Place
@@ -28,6 +29,7 @@ class Walk:
     def __init__(self, b: Builder, lower_module: Callable[["Walk", Module, Data], Data]) -> None:
         self.b = b
         self.memory = Memory(b)
+        self.outputs = Outputs(b, self.memory)
         self.runs: list[Run] = []
         self._lower_module = lower_module
         self._visits = self._depth = self._ports = 0

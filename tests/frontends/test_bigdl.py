@@ -115,6 +115,12 @@ def test_a_layer_that_runs_again_overwrites_its_first_output(tmp_path):
         lowered(layer("Sequential", shared, shared))
 
 
+def test_an_earlier_result_of_an_instance_in_place_is_refused():
+    shared = layer("ReLU", inplace=True)
+    with pytest.raises(UnsupportedError, match=r"earlier result of layer 1\.1 \(ReLU\)"):
+        lowered(layer("ConcatTable", shared, layer("Sequential", layer("Negative"), shared)))
+
+
 def test_a_graph_in_place_is_exported_only_where_its_edges_fix_the_order(tmp_path):
     def graph(*steps):
         nodes = layer("Input"), layer("Abs"), layer("ReLU", inplace=True), layer("CAddTable", inplace=True)

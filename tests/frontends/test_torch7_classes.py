@@ -54,7 +54,7 @@ CONV = {"nInputPlane": 4, "nOutputPlane": 6, "weight": KERNELS.numpy(), "bias": 
 HALF_CONV = CONV | {"weight": KERNELS[:, :2].numpy(), "groups": 2}
 TRANSPOSED_CONV = {"nInputPlane": 4, "nOutputPlane": 6, "bias": BIAS.numpy()}
 IDENTITY, RELU_IN_PLACE = layer("Identity"), layer("ReLU", inplace=True)
-SHARED = linear(SQUARE)
+SHARED, FLAT = linear(SQUARE), layer("View", size=(-1,))
 
 # name: (model, input, what it computes)
 CASES = {
@@ -245,8 +245,16 @@ CASES = {
         ROWS,
         lambda x: (2 * x @ SQUARE.T, 2 * x @ SQUARE.T),
     ),
+    "one instance in place, all through a block": (
+        branches(sequential(RELU_IN_PLACE, scale(-2), RELU_IN_PLACE, scale(3)), IDENTITY),
+        ROWS,
+        lambda x: (0 * x, x.relu()),
+    ),
 }
 REFUSED = {
+    r"earlier result of layer 1\.1\.1 \(ReLU\)": branches(RELU_IN_PLACE, sequential(scale(2), RELU_IN_PLACE)),
+    r"earlier result of layer 1\.1\.1 \(View\)": branches(FLAT, sequential(scale(2), FLAT)),
+    "its own output": sequential(layer("View", size=(-1, 4)), SHARED, RELU_IN_PLACE, SHARED),
     "updateOutput": layer("Tanh", updateOutput=Function()),
     "stochastic_inference": layer("Dropout", p=0.5, v2=True, stochastic_inference=True),
     r"size \(4\) is even": layer("SpatialCrossMapLRN", size=4, alpha=1, beta=1, k=1),

@@ -1,7 +1,5 @@
 """BigDL's classes, as they compute in evaluation mode. Its dimensions count from 1 and include the batch."""
 
-from weakref import WeakKeyDictionary
-
 from nnconvert._frontends.bigdl import aliasing, axes, containers, pointwise, windows
 from nnconvert._frontends.bigdl.call import Call
 from nnconvert._frontends.walk import Walk
@@ -12,9 +10,8 @@ from nnconvert._model.module import Module, join
 _PACKAGES = ("com.intel.analytics.bigdl.nn", "com.intel.analytics.bigdl.dllib.nn")
 _CLASSES = pointwise.CLASSES | windows.CLASSES | axes.CLASSES | containers.CLASSES
 CLASS_NAMES = tuple(_CLASSES)
-
-# A layer owns one output buffer, so where it runs again it overwrites what it gave before.
-_BUFFERS: WeakKeyDictionary[Walk, dict[Module, Value]] = WeakKeyDictionary()
+# These only hand on what they or their children were given.
+_WITHOUT_OUTPUT = ("Sequential", "Identity", "Input", "SelectTable")
 
 
 def check_supported(module: Module, name: str) -> None:
@@ -37,18 +34,17 @@ def _obstacle(module: Module) -> str | None:
 
 def lower_module(walk: Walk, module: Module, data: Data) -> Data:
     result = _CLASSES[module.type](Call(walk, module, data))
-    if not isinstance(result, Value) or module.type in aliasing.PASSING_ON:
-        return result
-    inputs = walk.values(data)
-    if aliasing.is_in_place(module):
-        if inputs[0] in inputs[2:]:
-            raise walk.b.unsupported("it works in place on a tensor that it reads again afterwards")
-        return walk.memory.overwrite(inputs[0], result)
-    return _in_own_buffer(walk, module, inputs, walk.b.emit("Identity", result) if result in inputs else result)
+    if isinstance(result, Value) and module.type not in aliasing.PASSING_ON:
+        inputs = walk.values(data)
+        result = (
+            _in_place(walk, inputs, result)
+            if aliasing.is_in_place(module)
+            else walk.outputs.in_own_buffer(result, inputs)
+        )
+    return result if module.type in _WITHOUT_OUTPUT else walk.outputs.give(result)
 
 
-def _in_own_buffer(walk: Walk, module: Module, inputs: tuple[Value, ...], result: Value) -> Value:
-    buffer = _BUFFERS.setdefault(walk, {}).setdefault(module, result)
-    if buffer is not result and walk.memory.current(buffer) in inputs:
-        raise walk.b.unsupported("it is fed its own output, which it overwrites as it runs")
-    return walk.memory.overwrite(buffer, result)
+def _in_place(walk: Walk, inputs: tuple[Value, ...], result: Value) -> Value:
+    if inputs[0] in inputs[2:]:
+        raise walk.b.unsupported("it works in place on a tensor that it reads again afterwards")
+    return walk.memory.overwrite(inputs[0], result)

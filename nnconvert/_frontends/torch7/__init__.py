@@ -11,6 +11,9 @@ from nnconvert._model.module import Module, join
 # One tensor to one tensor, which the layer computes into a buffer of its own or else in place.
 _LAYERS = pointwise.LAYERS | norms.LAYERS | resampling.LAYERS | shaping.LAYERS | windows.LAYERS
 CLASS_NAMES = frozenset(_LAYERS | shaping.VIEWS | containers.CONTAINERS)
+# These only hand on what they or their children were given.
+_WITHOUT_OUTPUT = ("nn.Sequential", "nn.Identity", "nn.SelectTable")
+_READ_BEFORE_WRITING = frozenset({*pointwise.LAYERS, "nn.SpatialConvolution", "nn.SpatialConvolutionMM"})
 # A field of one of these names hides the class's method.
 _FORWARD_METHODS = ("updateOutput", "forward", "runForwardFunction")
 
@@ -22,14 +25,21 @@ def check_supported(module: Module, name: str) -> None:
 
 
 def lower_module(walk: Walk, module: Module, data: Data) -> Data:
-    call, name = Call(walk, module), module.class_name
+    result = _result(Call(walk, module), data)
+    return result if module.class_name in _WITHOUT_OUTPUT else walk.outputs.give(result)
+
+
+def _result(c: Call, data: Data) -> Data:
+    name = c.module.class_name
     if name in containers.CONTAINERS:
-        return containers.CONTAINERS[name](call, data)
-    x = expect.tensor(walk.b, data)
+        return containers.CONTAINERS[name](c, data)
+    x = expect.tensor(c.b, data)
     if name in shaping.VIEWS:
-        return shaping.VIEWS[name](call, x)
-    y = _LAYERS[name](call, x)
-    return call.in_place(x, y) if pointwise.works_in_place(call) else call.in_own_buffer(y)
+        return shaping.VIEWS[name](c, x)
+    y = _LAYERS[name](c, x)
+    if pointwise.works_in_place(c):
+        return c.in_place(x, y)
+    return c.outputs.in_own_buffer(y, [] if name in _READ_BEFORE_WRITING else [x])
 
 
 def _why_unsupported(module: Module) -> str | None:

@@ -1,7 +1,7 @@
 """One run of one module: its fields, checked as they are read, and the memory that its output lands in."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -19,7 +19,6 @@ _LARGEST_INTEGER = 1 << 31
 class History:
     """What the modules that have run so far left behind."""
 
-    outputs: dict[Module, Value] = field(default_factory=dict)
     pooled: dict[Module, Value] = field(default_factory=dict)  # each max pooling's input, for its unpooling
     strided: set[Value] = field(default_factory=set)  # views that are not contiguous
 
@@ -31,7 +30,7 @@ class Call:
     """A field with no `default` is required. Defaults are what a class did before it had that field."""
 
     def __init__(self, walk: Walk, module: Module) -> None:
-        self.walk, self.b, self.module = walk, walk.b, module
+        self.walk, self.b, self.outputs, self.module = walk, walk.b, walk.outputs, module
         self.history = _HISTORIES.setdefault(walk, History())
 
     def has(self, name: str) -> bool:
@@ -93,14 +92,6 @@ class Call:
         if x in self.history.strided:
             self.history.strided.add(result)
         return self.walk.memory.overwrite(x, result)
-
-    def in_own_buffer(self, result: Value) -> Value:
-        """A copy, even of an unchanged input. A module has one buffer, so running it again replaces its last output."""
-        result = replace(result)
-        if earlier := self.history.outputs.get(self.module):
-            self.walk.memory.overwrite(earlier, result)
-        self.history.outputs[self.module] = result
-        return result
 
     def _field(self, name: str, default: object, kind: str, fits: Callable[[Any], bool]) -> Any:
         value = self.module.attributes.get(name, default)

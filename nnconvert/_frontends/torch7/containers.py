@@ -6,6 +6,7 @@ from functools import partial, reduce
 
 from nnconvert import _limits
 from nnconvert._frontends import tables
+from nnconvert._frontends.outputs import Outputs
 from nnconvert._frontends.torch7.call import Call
 from nnconvert._frontends.torch7.weight_norm import normalized_weight
 from nnconvert._layers import arithmetic, expect, layout, pad
@@ -43,12 +44,12 @@ def _graph(c: Call, data: Data) -> Data:
 
 def _map_table(c: Call, data: Data) -> Data:
     """Items past the stored children get clones of the first, which have buffers of their own."""
-    children, results, outputs = _children(c), [], c.history.outputs
+    children, results = _children(c), []
     for position, item in enumerate(expect.table(c.b, data)):
         is_stored = position < len(children)
-        c.history.outputs = outputs if is_stored else {}
+        c.walk.outputs = c.outputs if is_stored else Outputs(c.b, c.walk.memory)
         results.append(c.walk.run(*children[position if is_stored else 0], item))
-    c.history.outputs = outputs
+    c.walk.outputs = c.outputs
     return tuple(results)
 
 
@@ -65,7 +66,7 @@ def _bottle(c: Call, data: Data) -> Data:
 
 
 def _concat(c: Call, data: Data) -> Data:
-    return c.in_own_buffer(tables.concat(c.walk, c.module, data, c.index("dimension")))
+    return c.outputs.in_own_buffer(tables.concat(c.walk, c.module, data, c.index("dimension")))
 
 
 def _depth_concat(c: Call, data: Data) -> Data:
@@ -95,7 +96,7 @@ def _parallel(c: Call, data: Data) -> Data:
 
 def _joined(c: Call, parts: list[Value], result: Value) -> Value:
     c.walk.record(tuple(parts), result)
-    return c.in_own_buffer(result)
+    return c.outputs.in_own_buffer(result)
 
 
 def _slices(c: Call, x: Value, axis: int) -> tuple[Value, ...]:
@@ -115,7 +116,7 @@ def _split_table(c: Call, data: Data) -> Data:
 
 def _join_table(c: Call, data: Data) -> Data:
     parts = expect.tensors(c.b, data)
-    return c.in_own_buffer(layout.concat(c.b, parts, c.axis(parts[0], "dimension")))
+    return c.outputs.in_own_buffer(layout.concat(c.b, parts, c.axis(parts[0], "dimension")), parts)
 
 
 def _select_table(field: str, c: Call, data: Data) -> Data:
@@ -133,14 +134,16 @@ def _combination(op: Binary, c: Call, data: Data) -> Data:
     """Subtraction and division read two items, whatever else the table holds."""
     parts = expect.tensors(c.b, data, 2)[:2] if op in ("Sub", "Div") else expect.tensors(c.b, data)
     result = arithmetic.combine(c.b, op, parts)
-    return c.in_place(parts[0], result) if op == "Add" and c.flag("inplace") else c.in_own_buffer(result)
+    if op == "Add" and c.flag("inplace"):
+        return c.in_place(parts[0], result)
+    return c.outputs.in_own_buffer(result, parts[1:])
 
 
 def _scale_table(c: Call, data: Data) -> Data:
     x, scales, *_ = expect.tensors(c.b, data, 2)
     expect.rank(c.b, scales, x.rank)
     c.b.pin(*(dim for dim, full in zip(scales.shape, x.shape, strict=True) if sample(dim) == 1 < sample(full)))
-    return c.in_own_buffer(arithmetic.multiply(c.b, x, scales))
+    return c.outputs.in_own_buffer(arithmetic.multiply(c.b, x, scales))
 
 
 CONTAINERS: dict[str, Callable[[Call, Data], Data]] = {
@@ -171,5 +174,5 @@ CONTAINERS: dict[str, Callable[[Call, Data], Data]] = {
     "nn.CMaxTable": partial(_combination, "Max"),
     "nn.CMinTable": partial(_combination, "Min"),
     "w2nn.ScaleTable": _scale_table,
-    "w2nn.AuxiliaryLossTable": lambda c, data: c.in_own_buffer(expect.tensor(c.b, _select_table("i", c, data))),
+    "w2nn.AuxiliaryLossTable": lambda c, data: c.outputs.in_own_buffer(expect.tensor(c.b, _select_table("i", c, data))),
 }
