@@ -60,7 +60,7 @@ def with_larger_batch(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _problem(model: nn.Module, tensors: Sequence[torch.Tensor]) -> str | None:
-    doing = f"running the model on {' and '.join(shape_text(tensor.shape) for tensor in tensors)}"
+    doing = f"running the model in float32 on {' and '.join(shape_text(tensor.shape) for tensor in tensors)}"
     try:
         with guarded(doing), torch.no_grad():
             outputs = flatten(model(*(tensor.clone() for tensor in tensors)))

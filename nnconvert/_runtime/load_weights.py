@@ -18,6 +18,7 @@ from nnconvert._runtime.tensors import to_torch
 from nnconvert._wording import listing, plural, shape_text
 
 _COUNTER = "num_batches_tracked"  # older releases lack it, and evaluation never reads it
+_NO_EFFECT = ("inplace", "training")
 _WRAPPER_STEPS = re.compile(r"(?<![^.])(?:module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
@@ -35,17 +36,42 @@ def load_weights(model: nn.Module, tensors: Mapping[str, Tensor]) -> list[str]:
         state.update({name: filled[id(place)] for name, place in places.items() if id(place) in filled})
         model.load_state_dict(state)
     changed = [f"took {old} for {new}" for old, new in renamed.items() if old != new]
-    return [f"ignored a wrapper's prefix: {changed[0]}, and so on"] if changed else []
+    notes = [f"ignored a wrapper's prefix: {changed[0]}, and so on"] if changed else []
+    if others := [name for name in state if name not in places]:
+        notes.append(f"only tensors are loaded, so {listing(others, 3)} keeps what the class gave it")
+    return notes
+
+
+def load_unlisted(model: nn.Module, stored: Module) -> None:
+    """A whole model also holds tensors that no state dict lists: non-persistent buffers, and plain attributes."""
+    for _, given, module in _pairs(model, stored):
+        for name, own in (vars(given) | given._buffers).items():
+            saved = module.attributes.get(name)
+            if (
+                isinstance(own, torch.Tensor)
+                and isinstance(saved, Tensor)
+                and saved.shape == own.shape
+                and saved.storage
+            ):
+                setattr(given, name, to_torch(dequantized(saved)).to(own.dtype))
 
 
 def differences(model: nn.Module, stored: Module) -> list[str]:
     """Where a file that holds a whole model describes another one than `model`, although the weights fit."""
-    given = dict(model.named_modules(remove_duplicate=False))
     notes: dict[str, str] = {}
-    for name, module in stored.named_modules():
-        if name in given and module.framework == "pytorch" and (difference := _difference(given[name], module)):
+    for name, given, module in _pairs(model, stored):
+        if difference := _difference(given, module):
             notes.setdefault(module.class_name, f"{name or 'the top module'}: {difference}")
     return list(notes.values())
+
+
+def _pairs(model: nn.Module, stored: Module) -> list[tuple[str, nn.Module, Module]]:
+    """The pickled modules that `model` has too. What a wrapper holds takes the wrapper's place."""
+    given = {_WRAPPER_STEPS.sub("", name and f"{name}."): part for name, part in model.named_modules()}
+    saved = {_WRAPPER_STEPS.sub("", name and f"{name}."): part for name, part in stored.named_modules()}
+    return [
+        (name[:-1], given[name], part) for name, part in saved.items() if name in given and part.framework == "pytorch"
+    ]
 
 
 def _best_names(names: list[str], places: Collection[str]) -> dict[str, str]:
@@ -94,15 +120,18 @@ def _difference(given: nn.Module, stored: Module) -> str | None:
     for table in ("_forward_hooks", "_forward_pre_hooks"):
         if stored.attributes.get(table) and not getattr(given, table):
             return "the file has a hook here, and your model none"
-    if not stored.class_name.startswith("torch.nn.modules."):
-        if stored.source is None or _same_code(kind, stored.source):
-            return None
+    is_stock = stored.class_name.startswith("torch.nn.modules.")
+    if not is_stock and stored.source is not None and not _same_code(kind, stored.source):
         return f"your class {stored.type} differs from its source stored in the file (see inspect --source --against)"
-    for option in getattr(given, "__constants__", ()):
+    for option in getattr(given, "__constants__", ()) if is_stock else vars(given):
         saved, used = stored.attributes.get(option), getattr(given, option, None)
-        if option != "inplace" and isinstance(saved, int | float | str | tuple) and _values(saved) != _values(used):
+        if option not in _NO_EFFECT and _is_setting(saved) and _values(saved) != _values(used):
             return f"the file has {option}={saved}, and your model {option}={used}"
     return None
+
+
+def _is_setting(value: object) -> bool:
+    return all(isinstance(item, int | float | str) for item in (value if isinstance(value, tuple) else [value]))
 
 
 def _values(option: object) -> set[str]:

@@ -1,5 +1,6 @@
 """Gets a model of unknown code ready to be exported or timed."""
 
+import torch
 from torch import nn
 
 from nnconvert._runtime.foreign_code import guarded
@@ -8,8 +9,15 @@ from nnconvert._runtime.foreign_code import guarded
 def prepared(model: nn.Module) -> nn.Module:
     """On the CPU, in float32 and in evaluation mode."""
     with guarded("preparing the model"):
-        model.cpu().float().eval()
-        return _without_wrappers(model)
+        return _without_wrappers(in_float32(model).eval())
+
+
+def in_float32(model: nn.Module) -> nn.Module:
+    """On the CPU too. Unlike `Module.to`, it reaches the tensors that are plain attributes."""
+    for module in model.modules():
+        plain = {name: value.cpu() for name, value in vars(module).items() if isinstance(value, torch.Tensor)}
+        vars(module).update({name: x.float() if x.is_floating_point() else x for name, x in plain.items()})
+    return model.cpu().float()
 
 
 def part_of(model: nn.Module, name: str) -> nn.Module:

@@ -116,6 +116,7 @@ def _from_script(model: nn.Module, inputs: tuple[torch.Tensor, ...], free: Seque
             torch.onnx.export(
                 model, inputs, path, input_names=names, dynamic_axes=axes, opset_version=opset, dynamo=False
             )
+            onnx.checker.check_model(path, full_check=True)
             return onnx_ir.from_proto(onnx.load(path))
     except CodeError:
         with guarded("exporting with torch", _ADVICE):
@@ -134,6 +135,9 @@ def _finish(model: onnx_ir.Model, counts: dict[str, int], opset: int, half: bool
     }
     RemoveUnusedNodesPass()(model)
     _name_ports(graph)
+    for node in graph:
+        if node.attributes.get_int("ceil_mode"):
+            _drop_outside_windows(node)
     computed = {value for node in graph for value in node.outputs}
     layers = {name: tuple(str(v.name) for v in taps[name]) for name in counts if computed.issuperset(taps[name])}
     proto = onnx_ir.serde.serialize_model(model)
@@ -144,6 +148,24 @@ def _original(value: onnx_ir.Value) -> onnx_ir.Value:
     """A value that is returned twice is copied for its second place."""
     node = value.producer()
     return _original(node.inputs[0]) if node and node.op_type == "Identity" and node.inputs[0] else value
+
+
+def _drop_outside_windows(pool: onnx_ir.Node) -> None:
+    """Before opset 22, ONNX's ceil_mode counts a last window that torch drops, so its checker rejects the shapes."""
+    sizes, counts = (value.shape[2:] if value and value.shape else () for value in (pool.inputs[0], pool.outputs[0]))
+    kernel, strides, pads = (pool.attributes.get_ints(name, ()) for name in ("kernel_shape", "strides", "pads"))
+    dilations = pool.attributes.get_ints("dilations", [1] * len(kernel))
+    overhangs = [
+        (count - 1) * stride + (cells - 1) * dilation + 1 - size - before
+        for size, count, cells, stride, dilation, before in zip(
+            sizes, counts, kernel, strides, dilations, pads, strict=False
+        )
+        if isinstance(size, int) and isinstance(count, int)
+    ]
+    if len(overhangs) == len(kernel):
+        ends = list(zip(pads[len(kernel) :], overhangs, strict=True))
+        pool.attributes.add(onnx_ir.AttrInt64s("pads", [*pads[: len(kernel)], *(max(min(end), 0) for end in ends)]))
+        pool.attributes.add(onnx_ir.AttrInt64("ceil_mode", int(any(needed > stated for stated, needed in ends))))
 
 
 def _name_ports(graph: onnx_ir.Graph) -> None:

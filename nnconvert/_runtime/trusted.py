@@ -13,7 +13,7 @@ from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.tensor import Shape
 from nnconvert._runtime.foreign_code import allow_local_imports, guarded
 from nnconvert._runtime.old_releases import bring_tree_up_to_date
-from nnconvert._runtime.prepare import part_of
+from nnconvert._runtime.prepare import in_float32, part_of
 
 _ADVICE = "Name the model's class with --model FILE.py:Class in place of --trust-code."
 
@@ -63,8 +63,10 @@ class FlatProgram(nn.Module):
     def __init__(self, program: torch.export.ExportedProgram) -> None:
         super().__init__()
         self.program = program
-        self._run = program.module().__call__
         self._saved = tree_leaves(program.example_inputs or ())
+        tensors = [x for x in (*self._saved, *program.state_dict.values()) if isinstance(x, torch.Tensor)]
+        self.was_float32 = all(x.dtype == torch.float32 for x in tensors if x.is_floating_point())
+        self._run = in_float32(program.module()).__call__
 
     @property
     def saved_shapes(self) -> list[Shape] | None:

@@ -19,6 +19,7 @@ from tests.cases import Case
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SOURCE = """
+import torch
 from torch import nn
 
 class Tagger(nn.Module):
@@ -34,6 +35,15 @@ class Tagger(nn.Module):
 class Baked(nn.Linear):
     def forward(self, x):
         return super().forward(x).reshape(len(x), -1)
+
+class Noisy(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        self.register_buffer("shift", torch.randn(3), persistent=False)
+        self.mix, self.gain = torch.randn(3, 3, dtype=torch.float64), 1.0
+
+    def forward(self, x):
+        return self.gain * super().forward(x) @ self.mix + self.shift
 """
 
 
@@ -110,6 +120,28 @@ def test_a_batch_that_the_code_bakes_in_stays_fixed_with_a_note(cli, own):
     done = cli("export", "model.pth", "--onnx", "--model", "nets:Baked", "--args", "[3, 2]")
     assert done.out.splitlines()[-1] == "matches PyTorch"
     assert "fixes its input at [1, 3]" in done.err
+
+
+def test_a_whole_model_gives_the_tensors_that_no_state_dict_lists_and_its_settings_are_compared(cli, own, tmp_path):
+    model = own("Noisy", []).double()
+    model.gain = 2.0
+    torch.save(nn.DataParallel(model), tmp_path / "model.pth")
+    done = cli("export", "model.pth", "--onnx", "--model", "nets.py:Noisy")
+    assert "the file has gain=2.0, and your model gain=1.0" in done.err
+    assert_computes(tmp_path / "model.onnx", lambda x: model(x.double()) / 2 + model.shift / 2, torch.randn(4, 3))
+
+
+@pytest.mark.parametrize("save", ["pt2 in float16", "traced"])
+def test_a_pool_whose_last_window_torch_drops_passes_the_checker(cli, tmp_path, save):
+    pools = nn.AvgPool2d(2, 2, 1, ceil_mode=True), nn.MaxPool2d(1, 3, ceil_mode=True)
+    model, x = nn.Sequential(*pools, nn.Flatten(), nn.Linear(2, 1)).half(), torch.randn(1, 1, 5, 8).half()
+    if save == "traced":
+        torch.jit.trace(model, x).save(tmp_path / "model.pt2")
+    else:
+        torch.export.save(torch.export.export(model, (x,)), tmp_path / "model.pt2")
+    assert cli("export", "model.pt2", "--onnx", "--trust-code", "--input-shape", "1,1,5,8").code == 0
+    onnx.checker.check_model(tmp_path / "model.onnx", full_check=True)
+    assert_computes(tmp_path / "model.onnx", model.float(), x.float())
 
 
 @pytest.mark.parametrize(

@@ -82,3 +82,15 @@ def test_changed_class_source_is_noted_but_not_a_comment(tmp_path, monkeypatch, 
     model = build_named(f"{tmp_path / 'edited.py'}:SkipNet", case.facts["args"], False)
     notes = differences(model, open_checkpoint(case.file).module)
     assert ["SkipNet differs from its source" in note for note in notes] == [True] * differs
+
+
+def test_extra_state_that_is_no_tensor_gets_a_note():
+    class Stateful(nn.Linear):
+        def get_extra_state(self):
+            return {"gain": 1}
+
+        def set_extra_state(self, state):
+            pass
+
+    (note,) = load_weights(Stateful(1, 1), ours(nn.Linear(1, 1).state_dict()))
+    assert "_extra_state keeps what the class gave it" in note

@@ -14,7 +14,7 @@ from nnconvert._ops.model_code import ModelCode
 from nnconvert._ops.onnx.draft import BATCH, Draft, at_shapes, axes_text
 from nnconvert._runtime import torch_export
 from nnconvert._runtime.examples import find_examples
-from nnconvert._runtime.load_weights import differences, load_weights
+from nnconvert._runtime.load_weights import differences, load_unlisted, load_weights
 from nnconvert._runtime.prepare import part_of, prepared
 from nnconvert._runtime.spec import build_named, build_spec_file
 from nnconvert._runtime.trusted import FlatProgram, load_trusted
@@ -29,8 +29,10 @@ def from_code(
 ) -> Draft:
     model, notes = torch_model(checkpoint, code)
     if isinstance(model, FlatProgram):
+        shapes = shapes or model.saved_shapes
+    if isinstance(model, FlatProgram) and model.was_float32:
         draft = _draft(torch_export.export_program(model.program, opset, dtype == FLOAT16), model, opset, notes, 1)
-        draft = at_shapes(draft, shapes or model.saved_shapes)
+        draft = at_shapes(draft, shapes)
     else:
         architecture = match_architecture(checkpoint.tensors)
         examples = find_examples(model, shapes, [architecture.input_shape] if architecture else [])
@@ -51,12 +53,12 @@ def torch_model(checkpoint: Checkpoint, code: ModelCode) -> tuple["nn.Module", l
         model = load_trusted(checkpoint)
     else:
         model = _built(code.model, code)
-        if checkpoint.part and checkpoint.part in dict(
-            model.named_modules()
-        ):  # the class may be the part, or the whole
+        if checkpoint.part and checkpoint.part in dict(model.named_modules()):
+            # The class may be the part, or the whole.
             is_the_part = bool(checkpoint.tensors) and checkpoint.tensors.keys() <= model.state_dict().keys()
             model = model if is_the_part else part_of(model, checkpoint.part)
         notes = load_weights(model, checkpoint.tensors) + differences(model, checkpoint.module)
+        load_unlisted(model, checkpoint.module)
     return (model if isinstance(model, FlatProgram) else prepared(model)), notes
 
 
