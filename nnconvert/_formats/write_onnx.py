@@ -1,16 +1,18 @@
 """Writes ONNX with the weights streamed. The onnx library holds five copies of them, and takes 0.25 s to import."""
 
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from ctypes import c_float
 from pathlib import Path
 from typing import Any
 
 from nnconvert import __version__
 from nnconvert._errors import UnsupportedError
+from nnconvert._formats.cursor import Cursor
 from nnconvert._formats.stream import Track, write_tensors
-from nnconvert._formats.wire import field_header, varint
+from nnconvert._formats.wire import Span, field_header, fields, varint
 from nnconvert._model.graph import Graph, Node, Port
+from nnconvert._model.source import Source
 from nnconvert._model.tensor import Tensor
 
 # The oldest IR version that knows each opset, so that the oldest possible runtime takes the file.
@@ -62,6 +64,27 @@ def expose(values: Iterable[str]) -> bytes:
     return _field(MODEL_GRAPH, _fields(_GRAPH_OUTPUT, (_field(1, name) for name in values)))
 
 
+def outline(path: Path) -> bytes:
+    """The model that we wrote to `path`, for a file beside it: its large weights are mapped from there, not copied."""
+    source = Source(path)
+    cursor = Cursor(source)
+
+    def copied(message: Span, way: tuple[int, ...]) -> Iterator[bytes]:
+        """`way` is the numbers of the fields that lead from `message` to a weight's values."""
+        for number, value in fields(cursor, message):
+            if isinstance(value, int):
+                yield _field(number, value)
+            elif number != way[0] or value.length < _PAGE_BYTES:
+                cursor.position = value.start
+                yield _field(number, cursor.take(value.length))
+            elif way[1:]:
+                yield _field(number, b"".join(copied(value, way[1:])))
+            else:
+                yield _external(path, value)
+
+    return b"".join(copied(Span(0, source.size), (MODEL_GRAPH, GRAPH_INITIALIZER, _TENSOR_DATA)))
+
+
 def data_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.data")
 
@@ -83,11 +106,15 @@ def _write_data(path: Path, tensors: Mapping[str, Tensor], track: Track) -> dict
     with path.open("wb") as file:
         for name, tensor in tensors.items():
             file.write(bytes(-file.tell() % _PAGE_BYTES))
-            facts = {"location": path.name, "offset": str(file.tell()), "length": str(tensor.nbytes)}
-            entries = (_field(1, key) + _field(2, value) for key, value in facts.items())
-            places[name] = _fields(_TENSOR_EXTERNAL, entries) + _field(_TENSOR_LOCATION, 1)
+            places[name] = _external(path, Span(file.tell(), tensor.nbytes))
             write_tensors(file, {name: tensor}, track)
     return places
+
+
+def _external(path: Path, values: Span) -> bytes:
+    facts = {"location": path.name, "offset": str(values.start), "length": str(values.length)}
+    entries = (_field(1, key) + _field(2, value) for key, value in facts.items())
+    return _fields(_TENSOR_EXTERNAL, entries) + _field(_TENSOR_LOCATION, 1)
 
 
 def _initializer_start(head: bytes, nbytes: int) -> bytes:

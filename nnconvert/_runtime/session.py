@@ -105,7 +105,7 @@ def _start(path: Path, options: Any, device: str) -> Any:
         with _translated("load"):
             return onnxruntime.InferenceSession(path, options, [_CPU], enable_fallback=False)
     try:
-        with _translated("load"):
+        with _translated("load"), redirect_stdout(io.StringIO()):  # its banners would corrupt --json
             onnxruntime.preload_dlls()  # finds the libraries that torch's wheels ship
             # TF32 keeps 10 bits of a float32, which no comparison with the CPU survives.
             return onnxruntime.InferenceSession(path, options, [(_CUDA, {"use_tf32": 0}), _CPU], enable_fallback=False)
@@ -127,8 +127,7 @@ def _no_gpu(problem: str) -> UsageError:
 @contextmanager
 def _translated(action: str) -> Iterator[None]:
     try:
-        with redirect_stdout(io.StringIO()):  # its banners would corrupt --json
-            yield
+        yield
     except MemoryError:
         raise
     except Exception as error:  # onnxruntime's exceptions have no base of their own

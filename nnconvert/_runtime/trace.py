@@ -9,10 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.backends import mha
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from nnconvert._model.arrays import Array
 from nnconvert._runtime.foreign_code import guarded
+
+_ROUNDING = 2.0**-25  # the usual error of a float32, as a share of its value
 
 
 class Trace(NamedTuple):
@@ -60,6 +64,17 @@ def watching(model: nn.Module, modules: Collection[str], seen: Callable[[str, An
             if name in modules:
                 hooks.enter_context(module.register_forward_hook(hook(name)))
         yield
+
+
+class RoundedSampling(TorchFunctionMode):
+    """Moves what interpolation gives by as much as the rounding of its positions may, which grows with the image."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in (functional.interpolate, functional.grid_sample) and "nearest" not in kwargs["mode"]:
+            noise = torch.randn(result.shape, generator=torch.Generator().manual_seed(0)).sign()
+            return result * (1 + noise * _ROUNDING * max(args[0].shape[2:]))
+        return result
 
 
 def flatten(value: Any) -> list[torch.Tensor]:

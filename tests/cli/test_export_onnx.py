@@ -136,6 +136,13 @@ def test_rounding_that_grows_with_depth_is_no_alarm(export):
     assert "magnifies rounding" in done.err
 
 
+def test_the_rounding_of_sampling_positions_is_no_alarm_and_hides_no_fault(export, lowering):
+    model = nn.Sequential(nn.UpsamplingBilinear2d(scale_factor=2))
+    assert export(model, "--input-shape", "1,1,600,600").out.splitlines()[-1] == "matches PyTorch"
+    lowering("upsampling.UpsamplingBilinear2d", lambda b, y: b.emit("Mul", y, b.scalar(1.001)))
+    assert "layer 0 (UpsamplingBilinear2d) is off by" in export(model, "--input-shape", "1,1,600,600").err
+
+
 @pytest.mark.parametrize("dtype", ["f32", "f16"])
 def test_random_models_raise_no_false_alarm(export, dtype):
     for seed in range(20):

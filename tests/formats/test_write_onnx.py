@@ -77,3 +77,9 @@ def test_appended_bytes_expose_an_inner_value(tmp_path):
     writer.write_onnx(path, graph())
     path.write_bytes(path.read_bytes() + writer.expose(["product"]))
     np.testing.assert_allclose(Session(path).run([X], ["product"])[0], X @ WEIGHT, atol=1e-5)
+
+
+def test_an_outline_maps_the_large_weights_from_the_written_file(tmp_path):
+    writer.write_onnx(tmp_path / "m..onnx", graph())
+    assert (tmp_path / "outline.onnx").write_bytes(writer.outline(tmp_path / "m..onnx")) < WEIGHT.nbytes
+    np.testing.assert_allclose(Session(tmp_path / "outline.onnx").run([X])[0], 7 - X @ WEIGHT, atol=1e-5)

@@ -8,8 +8,9 @@ import numpy as np
 from nnconvert._errors import MismatchError
 from nnconvert._model.arrays import Array
 from nnconvert._ops.onnx.closeness import HALF, Gap, Tolerance, gaps, has_nan, worst
+from nnconvert._ops.onnx.trials import Trial
 from nnconvert._ops.onnx.written import Written
-from nnconvert._runtime.trace import Trace, trace
+from nnconvert._runtime.trace import RoundedSampling, Trace, trace
 from nnconvert._wording import shape_text
 
 if TYPE_CHECKING:
@@ -31,13 +32,14 @@ class NoProofError(Exception):
 
 
 def compare(
-    written: Written, model: "nn.Module", inputs: Sequence[Array], names: Collection[str], tolerance: Tolerance
+    written: Written, model: "nn.Module", trial: Trial, names: Collection[str], tolerance: Tolerance
 ) -> Agreement:
-    wanted = trace(model, inputs, names, {})
+    inputs = trial.inputs
+    wanted, found = trace(model, inputs, names, {}), trial.results.result()
     if _first_nan(wanted):  # it may take a root or a logarithm of its input
         inputs = [np.abs(array) for array in inputs]
-        wanted = trace(model, inputs, names, {})
-    unfused, outputs = Trace(*written.unfused(inputs, wanted.layers)), written.outputs(inputs)
+        wanted, found = trace(model, inputs, names, {}), written.run(inputs)
+    unfused, outputs = Trace({name: found.layers[name] for name in wanted.layers}, found.unfused), found.outputs
     pairs = [(unfused.outputs, wanted.outputs), *((unfused.layers[name], x) for name, x in wanted.layers.items())]
     has_drifted = any(worst(*pair).relative > tolerance.layer for pair in pairs)
     fault = next(_wrong_steps(model, inputs, unfused, tolerance), None) if has_drifted else None
@@ -56,14 +58,16 @@ def _wrong_steps(model: "nn.Module", inputs: Sequence[Array], found: Trace, tole
     """Tells a wrong layer from rounding that grew with depth, by feeding each torch layer onnxruntime's own input.
 
     A layer may still magnify one rounding, as a norm of nearly equal values does. That is measured, by moving its
-    input a rounding up and down.
+    input a rounding up and down, and likewise the positions at which it interpolates.
     """
 
     def run(step: float) -> Trace:
         forced = {name: _nudged(arrays, step) for name, arrays in found.layers.items()}
         return trace(model, _nudged(inputs, step), found.layers, forced)
 
-    alone, moved = run(0), [run(tolerance.step), run(-tolerance.step)]
+    alone = run(0)
+    with RoundedSampling():
+        moved = [run(tolerance.step), run(-tolerance.step)]
     modules = dict(model.named_modules())
     for name, wanted in alone.layers.items():
         if has_nan(wanted):

@@ -1,6 +1,8 @@
 """The inputs that a model is tried on."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,6 +10,16 @@ from nnconvert._model.arrays import Array, numpy_dtype
 from nnconvert._model.graph import Port
 from nnconvert._model.tensor import Shape
 from nnconvert._ops.onnx.draft import BATCH
+from nnconvert._ops.onnx.written import Results
+
+
+class Trial(NamedTuple):
+    inputs: list[Array]
+    results: Future[Results]  # onnxruntime's
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [array.shape for array in self.inputs]
 
 
 def trial_shapes(inputs: Sequence[Port]) -> list[list[Shape]]:

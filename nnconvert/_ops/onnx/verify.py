@@ -15,7 +15,7 @@ from nnconvert._ops.onnx.closeness import Tolerance
 from nnconvert._ops.onnx.draft import Draft, axes_text, fits
 from nnconvert._ops.onnx.proof import MATCHES_PYTORCH, MATCHES_REFERENCE, RUNS, Proof
 from nnconvert._ops.onnx.reference import Reference, compare_with_reference
-from nnconvert._ops.onnx.trials import random_inputs, trial_shapes
+from nnconvert._ops.onnx.trials import Trial, random_inputs, trial_shapes
 from nnconvert._ops.onnx.written import Written
 from nnconvert._wording import shape_text
 
@@ -25,11 +25,15 @@ if TYPE_CHECKING:
 
 def verify(path: Path, draft: Draft, tolerance: Tolerance, device: str, reference: Reference | None) -> Proof:
     """Raises MismatchError if the file is wrong. What could not be compared is added to the draft's notes."""
-    with ThreadPoolExecutor(1) as background:  # onnxruntime loads the weights while torch is imported
+    with ThreadPoolExecutor(1) as background:  # onnxruntime loads and runs while torch does
         loading = background.submit(Written, path, draft, device)
-        model = _witness(draft)
-    written = loading.result()
-    proof = (model is not None and _against_torch(written, draft, model, tolerance)) or _by_shapes(written, draft)
+        trials = [
+            Trial(inputs, background.submit(lambda arrays: loading.result().run(arrays), inputs))
+            for inputs in (random_inputs(draft.inputs, shapes) for shapes in trial_shapes(draft.inputs))
+        ]
+        model, written = _witness(draft), loading.result()
+        proof = None if model is None else _against_torch(written, draft, trials, model, tolerance)
+        proof = proof or _by_shapes(draft, trials, written.device)
     if reference is None:
         return proof
     error = compare_with_reference(written, draft, reference, proof.wording == MATCHES_PYTORCH)
@@ -44,45 +48,46 @@ def _witness(draft: Draft) -> "nn.Module | None":
         return None
 
 
-def _against_torch(written: Written, draft: Draft, model: "nn.Module", tolerance: Tolerance) -> Proof | None:
+def _against_torch(
+    written: Written, draft: Draft, trials: list[Trial], model: "nn.Module", tolerance: Tolerance
+) -> Proof | None:
     from nnconvert._ops.onnx.against_torch import NoProofError, compare
     from nnconvert._runtime.foreign_code import CodeError
 
-    trials, results = trial_shapes(draft.inputs), []
-    for shapes in trials:
+    results = []
+    for trial in trials:
         try:
-            results.append(compare(written, model, random_inputs(draft.inputs, shapes), draft.layers, tolerance))
+            results.append(compare(written, model, trial, draft.layers, tolerance))
         except (NoProofError, CodeError) as error:
-            draft.notes.append(f"not compared with PyTorch at {shape_text(shapes[0])}: {error}")
+            draft.notes.append(f"not compared with PyTorch at {shape_text(trial.shapes[0])}: {error}")
             break
     if not results:
         return None
     layers, errors = zip(*results, strict=True)
     if max(errors) > tolerance.output:
         draft.notes.append(f"the model magnifies rounding: its outputs differ by {max(errors):.1e} of their scale.")
-    return Proof(MATCHES_PYTORCH, trials[: len(results)], min(layers), max(errors), written.device)
+    shapes = [trial.shapes for trial in trials[: len(results)]]
+    return Proof(MATCHES_PYTORCH, shapes, min(layers), max(errors), written.device)
 
 
-def _by_shapes(written: Written, draft: Draft) -> Proof:
-    trials = trial_shapes(draft.inputs)
+def _by_shapes(draft: Draft, trials: list[Trial], device: str) -> Proof:
     if draft.graph:
-        _check_layers(written, draft, draft.graph, random_inputs(draft.inputs, trials[0]))
-    for shapes in trials:
+        _check_layers(draft, draft.graph, trials[0].results.result().layers)
+    for trial in trials:
         symbols = {
             axis: size
-            for port, shape in zip(draft.inputs, shapes, strict=True)
+            for port, shape in zip(draft.inputs, trial.shapes, strict=True)
             for axis, size in zip(port.axes, shape, strict=False)
             if isinstance(axis, str) and draft.graph  # others' models use one symbol for several sizes
         }
-        for port, array in zip(draft.outputs, written.outputs(random_inputs(draft.inputs, shapes)), strict=True):
+        for port, array in zip(draft.outputs, trial.results.result().outputs, strict=True):
             if port.axes or draft.graph:
                 _require_shape(port.name, [symbols.get(a, a) if isinstance(a, str) else a for a in port.axes], array)
-    return Proof(RUNS, trials, 0, None, written.device)
+    return Proof(RUNS, [trial.shapes for trial in trials], 0, None, device)
 
 
-def _check_layers(written: Written, draft: Draft, graph: Graph, inputs: Sequence[Array]) -> None:
+def _check_layers(draft: Draft, graph: Graph, found: dict[str, list[Array]]) -> None:
     not_finite = []
-    found, _ = written.unfused(inputs, draft.layers)
     for layer, arrays in zip(graph.layers, found.values(), strict=True):
         for port, array in zip(layer.outputs, arrays, strict=True):
             _require_shape(f"layer {layer.name} ({layer.module.type})", port.shape, array)

@@ -1,33 +1,38 @@
 """The file that was written, opened in onnxruntime."""
 
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from nnconvert._formats.write_onnx import outline
 from nnconvert._model.arrays import Array
 from nnconvert._ops.onnx.draft import Draft, exposure
 from nnconvert._runtime.session import Session
 
 
+class Results(NamedTuple):
+    outputs: list[Array]  # from the file as users will run it
+    unfused: list[Array]  # the same outputs, with no nodes fused
+    layers: dict[str, list[Array]]  # from that second run
+
+
 class Written:
-    """The outputs come from the file as users will run it, and the layers from the same file with no nodes fused."""
+    """`path` lies in a scratch folder, where this leaves a file of its own."""
 
     def __init__(self, path: Path, draft: Draft, device: str) -> None:
         self._layers = draft.layers
         self._session = self._probe = Session(path, device, prepack=False)
         self.device = self._session.device
         if draft.layers:
-            size = path.stat().st_size
-            with path.open("ab") as file:
-                file.write(exposure(draft))
-            self._probe = Session(path, self.device, optimise=False, prepack=False)
-            os.truncate(path, size)
+            probe = path.with_name(f"{path.name}.probe")
+            probe.write_bytes(outline(path) + exposure(draft))
+            self._probe = Session(probe, self.device, optimise=False, prepack=False)
 
     def outputs(self, inputs: Sequence[Array]) -> list[Array]:
         return self._session.run(inputs)
 
-    def unfused(self, inputs: Sequence[Array], names: Iterable[str]) -> tuple[dict[str, list[Array]], list[Array]]:
-        """What the layers in `names` give, and the outputs."""
+    def run(self, inputs: Sequence[Array]) -> Results:
         arrays = dict(zip((value.name for value in self._probe.outputs), self._probe.run(inputs), strict=True))
-        layers = {name: [arrays[value] for value in self._layers[name]] for name in names}
-        return layers, [arrays[value.name] for value in self._session.outputs]
+        layers = {name: [arrays[value] for value in values] for name, values in self._layers.items()}
+        unfused = [arrays[value.name] for value in self._session.outputs]
+        return Results(self.outputs(inputs) if layers else unfused, unfused, layers)
