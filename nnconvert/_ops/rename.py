@@ -19,7 +19,7 @@ def new_names(
     for option, rule in rules.items():
         try:
             result = {old: rule(name) for old, name in renamed.items()}
-        except (re.error, IndexError) as error:
+        except (re.error, IndexError, OverflowError) as error:
             raise UsageError(f"{option} is not a valid regular expression: {error}.") from None
         if result == renamed:
             notes.append(f"{option} changed no name")
