@@ -15,10 +15,12 @@ from nnconvert._model.tensor import Tensor
 from nnconvert._model.walk import Place, members, walk
 from nnconvert._wording import listing, plural, suggestion
 
-_MODEL_WORDS = {"model", "models", "net", "network", "module", "weights", "params", "parameters", "state", "dict"}
+_MODEL_WORDS = {"model", "models", "net", "network", "module"}
+# These may name the weights, but as well a config, a trainer's state or the weights of a loss.
+_VAGUE_WORDS = {"weights", "params", "parameters", "state", "dict", "sd"}
 _AVERAGE_WORDS = {"ema", "swa", "avg", "average", "averaged", "shadow"}
-_OPTIMIZER_WORDS = {"optim", "optimizer", "optimizers", "optimiser", "scheduler", "schedulers", "scaler", "rng"}
-_BOOKKEEPING_WORDS = {"random", "callbacks", "loops", "criterion", "loss", "losses", "history", "metrics"}
+_OPTIMIZER_WORDS = {"optim", "optimizer", "optimizers", "optimiser", "scheduler", "schedulers", "rng"}
+_BOOKKEEPING_WORDS = {"random", "callbacks", "loops", "criterion", "loss", "losses", "history", "metrics", "scaler"}
 _STATE_DICT, _MODEL, _OTHER, _AVERAGE = range(4)
 
 
@@ -32,6 +34,11 @@ class _Holder:
     @property
     def is_tensor(self) -> bool:
         return isinstance(self.place.value, Tensor)
+
+    @property
+    def is_own(self) -> bool:
+        """An entry of a state dict, never a set of weights in itself."""
+        return self.is_tensor or self.place.step.endswith("_extra_state")
 
     def descendants(self, without: frozenset["_Holder"] = frozenset()) -> Iterator["_Holder"]:
         pending = [self]
@@ -101,21 +108,37 @@ def _holders(root: object) -> _Holder:
 
 def _candidates(holder: _Holder) -> list[_Holder]:
     """The likeliest sets of weights at or below `holder`: one, or several that tie."""
-    groups = [h for h in holder.inner if not h.is_tensor and not _is_training_state(h)]
-    has_own_tensors = any(h.is_tensor for h in holder.inner)
-    is_state_dict = any(h.is_tensor and "." in h.place.step for h in holder.inner)
-    if is_state_dict and all(_rank(group) > _MODEL for group in groups):
+    groups = [h for h in holder.inner if not h.is_own and not _is_training_state(h)]
+    if not groups or _is_state_dict(holder, groups):
         return [holder]
-    only_wraps = len(groups) == 1 and not has_own_tensors and _rank(holder) > _MODEL
-    if not only_wraps and not any(_holds_a_model(group) for group in groups):
+    only_wraps = len(groups) == 1 and not any(h.is_own for h in holder.inner) and _rank(holder) > _MODEL
+    if not only_wraps and not any(_rank(h) <= _MODEL or _is_layer(h) for g in groups for h in g.descendants()):
         return [holder]  # nested dicts of arrays, one for each layer
-    found = [candidate for group in groups for candidate in _candidates(group)]
-    found = [c for c in found if _holds_a_model(c) or "weight" in members(c.place.value)] or found
-    found = [c for c in found if _is_torch7_net(c)] or found  # a table beside one holds flat copies and optim state
-    best = min(map(_rank, found))
-    tied = list({id(c.place.value): c for c in reversed(found) if _rank(c) == best}.values())[::-1]
-    is_model_in_parts = len(tied) > 1 and _rank(holder) <= _MODEL
-    return [holder] if is_model_in_parts else tied
+    found = {candidate: _doubt(group, candidate) for group in groups for candidate in _candidates(group)}
+    least = min(found.values())
+    tied = list({id(c.place.value): c for c in reversed(found) if found[c] == least}.values())[::-1]
+    if _rank(holder) > _MODEL or holder.place.step == "state":
+        return tied
+    parts = [h for h in holder.inner if not _is_training_state(h) and not _is_average_of(holder, h)]
+    stands_out = len(parts) == 1 or _rank(tied[0]) <= _MODEL or isinstance(tied[0].place.value, Module)
+    return tied if len(tied) == 1 and stands_out else [holder]  # a model that was saved in parts
+
+
+def _is_state_dict(holder: _Holder, groups: list[_Holder]) -> bool:
+    """It has tensors with dotted names, more of them than any model beside them."""
+    own = sum(h.is_tensor and "." in h.place.step for h in holder.inner)
+    rivals = (g for g in groups if "." not in g.place.step and _rank(g) != _AVERAGE and _is_surely_a_model(g))
+    return own > 0 and all(_count(rival) < own for rival in rivals)
+
+
+def _doubt(group: _Holder, candidate: _Holder) -> tuple[int, ...]:
+    """Lower is likelier. The name of the outer `group` counts first: `model` comes before `teacher.state_dict`."""
+    value = candidate.place.value
+    is_sure = _is_surely_a_model(candidate) or "weight" in members(value)
+    is_named = min(_rank(group), _rank(candidate)) <= _MODEL
+    is_torch7_net = isinstance(value, Module) and value.framework == "torch7"  # tables beside it are optim's
+    is_average = bool(_words(candidate.place.key) & _AVERAGE_WORDS)
+    return not is_torch7_net, not (is_sure or is_named), is_average, not is_sure, _rank(group), _rank(candidate)
 
 
 def _only(candidates: list[_Holder]) -> _Holder:
@@ -128,37 +151,41 @@ def _only(candidates: list[_Holder]) -> _Holder:
     return candidates[0]
 
 
-def _holds_a_model(holder: _Holder) -> bool:
-    return any(
-        "." in h.place.step if h.is_tensor else isinstance(h.place.value, Module) or _rank(h) <= _MODEL
-        for h in holder.descendants()
-    )
+def _is_layer(holder: _Holder) -> bool:
+    return "." in holder.place.step if holder.is_tensor else isinstance(holder.place.value, Module)
 
 
-def _is_torch7_net(holder: _Holder) -> bool:
-    return isinstance(holder.place.value, Module) and holder.place.value.framework == "torch7"
+def _is_surely_a_model(holder: _Holder) -> bool:
+    rank = _rank(holder)
+    is_named = rank == _STATE_DICT or (rank == _MODEL and bool(_words(holder.place.step) & _MODEL_WORDS))
+    return is_named or any(map(_is_layer, holder.descendants()))
 
 
 def _is_training_state(holder: _Holder) -> bool:
-    if holder.is_tensor or "." in holder.place.step:  # in a state dict, `scaler.mean` is a weight like any other
+    if holder.is_own:
         return False
-    if isinstance(holder.place.value, Record) and holder.place.value.class_name.endswith("Criterion"):
+    value = holder.place.value
+    if "param_groups" in members(value):
+        return True
+    if isinstance(value, Record) and value.class_name.endswith("Criterion"):
         return True  # a perceptual loss holds a net of its own
+    if re.search("[./]", holder.place.step):  # `loss3/classifier` is a layer like any other
+        return False
     words = _words(holder.place.step)
-    is_bookkeeping = words & _BOOKKEEPING_WORDS and not words & {"model", "net"}
-    return bool(words & _OPTIMIZER_WORDS or is_bookkeeping) or "param_groups" in members(holder.place.value)
+    return bool(words & _OPTIMIZER_WORDS or (words & _BOOKKEEPING_WORDS and not words & _MODEL_WORDS))
 
 
 def _is_average_of(chosen: _Holder, inner: _Holder) -> bool:
-    return not inner.is_tensor and _rank(inner) == _AVERAGE != _rank(chosen)
+    is_layer = inner.is_own or "." in inner.place.step
+    return not is_layer and _rank(inner) == _AVERAGE != _rank(chosen)
 
 
 def _rank(holder: _Holder) -> int:
-    """Lower is likelier. Beside its own state dict, a pickled `model` is often a fresh instance."""
-    words = _words(holder.place.step)
-    if _words(holder.place.key) & _AVERAGE_WORDS and "." not in holder.place.step:
+    """What its name says; lower is likelier. Beside its own state dict, a pickled `model` is often a fresh instance."""
+    words = set() if holder.is_tensor else _words(holder.place.step)
+    if words & _AVERAGE_WORDS:
         return _AVERAGE
-    if not words or not words <= _MODEL_WORDS:
+    if not words or not words <= _MODEL_WORDS | _VAGUE_WORDS:
         return _OTHER
     return _STATE_DICT if {"state", "dict"} <= words else _MODEL
 

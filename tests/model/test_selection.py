@@ -1,3 +1,5 @@
+import random
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +52,13 @@ def choose(root, key=None, all_tensors=False):
         ([optimizer(), weights(), 12], "1", ["0"]),
         ({**weights(), "optimizer": optimizer(), "ema": weights()}, None, ["optimizer", "ema"]),
         ({"model": {"fc": weights(["weight", "bias"])}, "flat": tensor()}, "model", ["flat"]),
+        ({"teacher": {"state_dict": weights()}, "model": weights()}, "model", ["teacher"]),
+        ({"best": {"model": weights()}, "model": weights()}, "model", ["best"]),
+        ({"config": {"params": weights(["mean"])}, "generator": weights()}, "generator", ["config"]),
+        ({"state": weights(["step"]), "weights": [tensor()], "actor": weights()}, "actor", ["state", "weights"]),
+        ({"policy.optimizer": optimizer(), "policy": weights()}, "policy", ["policy.optimizer"]),
+        ({"state": {"generator": weights(), "step": tensor()}}, "state.generator", ["state.step"]),
+        ({"val.loss": tensor(), "scaler_net": weights()}, "scaler_net", ["val.loss"]),
     ],
 )
 def test_the_trained_model_is_taken(root, key, left):
@@ -64,6 +73,10 @@ def test_the_trained_model_is_taken(root, key, left):
         ({"fc.bias": tensor(), "fc._packed": (tensor(), tensor())}, ["fc.bias", "fc._packed.0", "fc._packed.1"]),
         ({"a": weights(["w"]), "b": weights(["w"])}, ["a.w", "b.w"]),
         ({"model": {"up": weights(["0.w"]), "down": weights(["0.w"])}}, ["up.0.w", "down.0.w"]),
+        ({"model": {"up": weights(["0.w"]), "pos": tensor()}}, ["up.0.w", "pos"]),
+        ({**weights(), "state": weights(["step"])}, [*NAMES, "state.step"]),
+        ({"bias": tensor(), "_extra_state": {"state": weights(["s"])}}, ["bias", "_extra_state.state.s"]),
+        ({"conv1": weights(["w"]), "loss3/classifier": weights(["w"])}, ["conv1.w", "loss3/classifier.w"]),
         ({-1: tensor(), (1, 2): tensor()}, ["-1", "(1, 2)"]),
         ([tensor(), tensor()], ["0", "1"]),
         (tensor(), ["tensor"]),
@@ -114,3 +127,20 @@ def test_narrowing(root):
         narrow(checkpoint, "fc1", None)
     with pytest.raises(UsageError, match="no tensor matches"):
         narrow(checkpoint, None, "bias")
+
+
+def test_every_tensor_is_either_taken_or_reported_as_left():
+    rng = random.Random(0)
+    keys = ["model", "state_dict", "state", "ema", "optimizer", "params", "G", "fc.weight", "weight", "_extra_state"]
+
+    def tree(depth):
+        if not depth or rng.random() < 0.3:
+            return rng.choice([tensor, tensor, weights, net])()
+        return {key: tree(depth - 1) for key in rng.sample(keys, rng.randint(1, 3))}
+
+    for _ in range(500):
+        root = tree(3)
+        with suppress(UsageError):  # a tie
+            checkpoint = choose(root)
+            everything = choose(root, all_tensors=True).tensors
+            assert len(checkpoint.tensors) + sum(checkpoint.others.values()) == len(everything)
