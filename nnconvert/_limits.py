@@ -29,12 +29,13 @@ NAME_CHARACTERS = Limit(200_000_000, "characters in the names of all nested valu
 KEY_PARTS = Limit(64, "parts in one dictionary key")
 RANK = Limit(32, "axes in one tensor")
 HEADER_BYTES = Limit(100_000_000, "bytes in a header or index")
-# Zero strides and sparse layouts let a few bytes declare a huge tensor.
-EXPANDED_BYTES = Limit(16 << 30, "bytes declared by a tensor beyond those that it stores")
+# Zero strides, sparse layouts and ties let a few bytes declare huge tensors.
+EXPANDED_BYTES = Limit(16 << 30, "bytes declared by tensors beyond those that they store")
 # Structure is inflated into memory; tensor data is streamed and needs no such limit.
 INFLATED_BYTES = Limit(512 << 20, "bytes of inflated structure")
 # A whole file in gzip or zip may inflate past that, to disk, while it compresses no better than weights can.
 INFLATION = Limit(100, "inflated bytes for each compressed byte")
+TAR_MEMBERS = Limit(50_000, "files in a tar archive")
 WRAPPERS = Limit(3, "archives inside one another")
 # Python hashes numbers and tuples predictably, so chosen keys can make a dict quadratic.
 KEYS_ALIKE = Limit(64, "dictionary keys with one hash")

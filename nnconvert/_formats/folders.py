@@ -1,6 +1,7 @@
 """Finds the model in a folder: an unzipped or distributed checkpoint, a Hugging Face model, or one model file."""
 
 import json
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +17,11 @@ from nnconvert._wording import listing
 MODEL_SUFFIXES = (
     *(".pth", ".pt", ".ckpt", ".bin", ".pkl", ".pt2", ".tar", ".safetensors", ".onnx", ".npz", ".gguf"),
     *(".t7", ".net", ".model", ".bigdl", ".index.json"),
+)
+# What trainers and tokenizers save beside a model, under the same extensions.
+_SIDE_FILE = re.compile(
+    r"training_args\.bin|(.*\.)?(optimizer|scheduler|scaler|rng_state|random_states|pytorch_variables)(_\d+)?\.\w+"
+    r"|.*(tokenizer|spiece|sentencepiece|spm).*\.model"
 )
 # In the order in which transformers and diffusers look for them.
 _HUB_NAMES = tuple(
@@ -33,9 +39,11 @@ def read_folder(folder: Path) -> Contents:
         return contents
     entries = visible_entries(folder)
     files = [path for path in entries if not path.is_dir()]
-    if candidates := _candidates(files):
+    if candidates := likeliest_models(files):
         contents = read_contents(_only(candidates))
         contents.metadata = contents.metadata | _config(folder)
+        if left := [path.name for path in model_files(files) if path not in contents.files + candidates]:
+            contents.notes.append(f"read {candidates[0].name}; the folder also holds {listing(left, 3)}")
         return contents
     refuse_foreign_folder([path.name for path in entries])
     if (folder / "snapshots").is_dir():
@@ -59,25 +67,26 @@ def visible_entries(folder: Path) -> list[Path]:
 
 def model_files(files: Iterable[Path]) -> list[Path]:
     """The files named as models are, a set of shards counting as its index. Their content is not looked at."""
-    found = [path for path in files if path.name.lower().removesuffix(".gz").endswith(MODEL_SUFFIXES)]
-    if any(path.name.lower().endswith(".index.json") for path in found):
-        return [path for path in found if "-of-" not in path.name.lower()]
+    names = {path: path.name.lower().removesuffix(".gz") for path in files}
+    found = [path for path, name in names.items() if name.endswith(MODEL_SUFFIXES) and not _SIDE_FILE.fullmatch(name)]
+    if any(names[path].endswith(".index.json") for path in found):
+        return [path for path in found if "-of-" not in names[path]]
     return found
 
 
-def _candidates(files: list[Path]) -> list[Path]:
-    by_name = {path.name.lower(): path for path in files}
-    for name in _HUB_NAMES:
-        if name in by_name:
-            return [by_name[name]]
+def likeliest_models(files: Iterable[Path]) -> list[Path]:
+    """Of the files in a folder or an archive, the model; or the several that might be."""
     found = model_files(files)
+    by_name = {path.name.lower(): path for path in found}
+    if len({path.parent for path in found}) == 1 and (usual := [name for name in _HUB_NAMES if name in by_name]):
+        return [by_name[usual[0]]]
     if shards := [path.name for path in found if "-of-0" in path.name]:
         raise UnreadableError(
             f"it holds shards ({listing(shards, 2)}), but their index is missing. "
             "Download the .index.json file too, or name one shard."
         )
-    # Beside another model file, a .bin is its weight file or the trainer's arguments.
-    return [path for path in found if path.suffix.lower() != ".bin"] or found
+    # Beside another model file, a .bin is its weight file.
+    return [path for path in found if path.suffix.lower() != ".bin" or path.name.lower() in _HUB_NAMES] or found
 
 
 def _only(candidates: list[Path]) -> Path:
@@ -89,7 +98,9 @@ def _only(candidates: list[Path]) -> Path:
 
 
 def _cached_snapshot(folder: Path) -> Path:
-    return _only(visible_entries(folder / "snapshots") or [folder / "snapshots"])
+    snapshots, main = visible_entries(folder / "snapshots"), folder / "refs" / "main"
+    commit = main.read_text().strip() if main.is_file() else None
+    return _only([path for path in snapshots if path.name == commit] or snapshots or [folder / "snapshots"])
 
 
 def _config(folder: Path) -> dict[str, object]:

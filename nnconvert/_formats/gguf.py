@@ -44,16 +44,28 @@ def read(source: Source) -> Contents | None:
     metadata = {header.string(): header.value(header.scalar(_UINT32)) for _ in range(entry_count)}
     header.cursor.what = "its list of tensors"
     entries = [header.tensor_entry() for _ in range(tensor_count)]
-    data_start = _aligned(header.cursor.position, metadata.get("general.alignment", _DEFAULT_ALIGNMENT))
-    tensors = {}
+    alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
+    data_start = _aligned(header.cursor.position, alignment)
+    tensors, storages = {}, []
     for name, shape, dtype, offset in entries:
         if name in tensors:
             raise damaged(f"two tensors are named {name!r}")
         nbytes = Tensor(dtype, shape, None).nbytes
-        storage = FileStorage(source, data_start + offset if nbytes else 0, nbytes)
-        tensors[name] = Tensor(dtype, shape, storage, big_endian=header.is_big_endian and dtype.kind != "packed")
+        storages.append(FileStorage(source, data_start + offset if nbytes else 0, nbytes))
+        tensors[name] = Tensor(dtype, shape, storages[-1], big_endian=header.is_big_endian and dtype.kind != "packed")
+    end = _end_of_data(storages, header.cursor.position)
+    if source.size not in (end, _aligned(end, alignment)):
+        raise damaged(f"{source.size - end:,} bytes follow its last tensor, so it is cut off or its data has shifted")
     writer = f"GGUF version {version}{', big-endian' if header.is_big_endian else ''}"
-    return Contents("gguf", tensors, [source.shown_as], writer, metadata, notes=_split_notes(metadata))
+    return Contents("gguf", tensors, [source.shown_as], writer, metadata)
+
+
+def _end_of_data(storages: list[FileStorage], position: int) -> int:
+    for start, nbytes in sorted((storage.start, storage.nbytes) for storage in storages if storage.nbytes):
+        if start < position:
+            raise damaged("the data of two tensors overlaps")
+        position = start + nbytes
+    return position
 
 
 class _Header:
@@ -123,10 +135,3 @@ def _aligned(position: int, alignment: object) -> int:
     if type(alignment) is not int or alignment <= 0 or alignment.bit_count() != 1:
         raise damaged("its general.alignment is no power of two")
     return position + -position % alignment
-
-
-def _split_notes(metadata: dict[str, Any]) -> list[str]:
-    parts = metadata.get("split.count")
-    if type(parts) is not int or parts < 2:
-        return []
-    return [f"This file is one of the {parts} parts of a split model; the other parts' tensors are not included."]

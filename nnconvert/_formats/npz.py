@@ -1,5 +1,6 @@
 """numpy's .npz archives and lone .npy files."""
 
+import re
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -14,11 +15,16 @@ from nnconvert._model.tensor import Tensor
 from nnconvert._wording import listing
 
 _MAGIC = b"\x93NUMPY"
+_PICKLED_ARRAY = re.compile(_MAGIC + rb".{4,6}\{'descr': '\|O[^\n]*\n", re.DOTALL)  # numpy.save of a dict or a list
 _USUAL_HEADER_BYTES = 256
 _LONGEST_HEADER = 10_000  # numpy's own limit
 
 
 def read(source: Source) -> Contents | None:
+    if pickled := _PICKLED_ARRAY.match(source.head):
+        from nnconvert._formats.pytorch.containers import read_pickle
+
+        return read_pickle(source, pickled.end())
     if source.head.startswith(_MAGIC):
         storage = FileStorage(source, 0, source.size)
         arrays = {"arr_0": _array("the array", storage, lambda length: source.read(0, min(length, source.size)))}
@@ -62,7 +68,6 @@ def _array(name: str, storage: Storage, head: Callable[[int], bytes]) -> Tensor 
 @lru_cache(maxsize=256)  # a model's arrays have few shapes
 def _parse_header(text: bytes) -> Any:
     import ast
-    import re
     import warnings
 
     try:

@@ -58,9 +58,9 @@ class Stage:
 @contextmanager
 def staged_folder(folder: Path, *, force: bool, inputs: Iterable[Path] = ()) -> Iterator[Stage]:
     """Commits when the block ends well. Otherwise, Ctrl-C included, the folder is left as it was found."""
-    created = [path for path in (folder, *folder.parents) if not path.exists()]
-    scratch = None
+    created, scratch = [], None
     try:
+        created = [path for path in (folder, *folder.parents) if not path.exists()]
         folder.mkdir(parents=True, exist_ok=True)
         scratch = Path(tempfile.mkdtemp(prefix=".nnconvert-", dir=folder))
         stage = Stage(folder, scratch, force, inputs)
@@ -68,9 +68,8 @@ def staged_folder(folder: Path, *, force: bool, inputs: Iterable[Path] = ()) -> 
         stage.commit()
         created = []
     except OSError as error:
-        raise OutputError(
-            f"cannot write in {folder.absolute()}: {error.strerror or error}. Nothing was changed."
-        ) from error
+        reason = "it is no folder" if isinstance(error, FileExistsError) else error.strerror or error
+        raise OutputError(f"cannot write in {folder.absolute()}: {reason}. Nothing was changed.") from error
     finally:
         if scratch:
             shutil.rmtree(scratch, ignore_errors=True)

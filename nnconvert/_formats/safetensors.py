@@ -22,12 +22,14 @@ _DTYPES = BY_SAFETENSORS | {
 
 def read(source: Source) -> Contents | None:
     header_bytes = int.from_bytes(source.head[:8], "little")
-    # Text has no zero byte, and any possible length ends in some.
-    if b"\0" not in source.head[:8] or not source.head[8:].lstrip(b" \t\r\n").startswith((b'{"', b"{}", b"{ ", b"{\n")):
+    is_binary = b"\0" in source.head[:8] or b"\xff" in source.head[:8]  # any possible length ends in zeros
+    if not is_binary or not source.head[8:].lstrip(b" \t\r\n").startswith((b'{"', b"{}", b"{ ", b"{\n")):
         return None
     _limits.HEADER_BYTES.check(header_bytes)
+    text = source.read(8, header_bytes, "its header")
+    _limits.RECORDS.check(text.count(b"[") + text.count(b"{"))
     try:
-        header = json.loads(source.read(8, header_bytes, "its header"), object_pairs_hook=_without_repeats)
+        header = json.loads(text, object_pairs_hook=_without_repeats)
     except ValueError as error:
         raise damaged(f"its safetensors header is not valid JSON ({error})") from None
     metadata = header.pop(METADATA_KEY, None) or {}

@@ -36,6 +36,9 @@ def read(source: Source) -> Contents | None:
             )
     shards = list(by_path.values())
     unlisted = [n for s in shards for n, value in s.root.items() if isinstance(value, Tensor) and n not in tensors]
+    notes = [f"{path.name}: {note}" for path, shard in by_path.items() for note in shard.notes]
+    if unlisted:
+        notes.append(f"the shards also hold {listing(unlisted)}, which the index does not list; left out")
     return Contents(
         f"{shards[0].format}-shards",
         tensors,
@@ -43,9 +46,7 @@ def read(source: Source) -> Contents | None:
         shards[0].writer,
         metadata=shards[0].metadata,
         references=list(dict.fromkeys(name for shard in shards for name in shard.references)),
-        notes=[f"the shards also hold {listing(unlisted)}, which the index does not list; left out"]
-        if unlisted
-        else [],
+        notes=notes,
     )
 
 
@@ -54,10 +55,11 @@ def _weight_map(source: Source) -> dict[str, str] | None:
     if not is_json or source.size > _limits.HEADER_BYTES.most:
         return None
     text = source.read(0, source.size)
+    _limits.RECORDS.check(text.count(b"[") + text.count(b"{"))
     try:
         weight_map = json.loads(text).get("weight_map")
     except ValueError as error:
-        if b'"weight_map"' in text:
+        if b'"weight_map"' in text or source.shown_as.name.endswith(".index.json"):
             raise UnreadableError(
                 f"this shard index is cut off or is not valid JSON: {error}. Mend it there."
             ) from None

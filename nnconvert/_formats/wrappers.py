@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError, UsageError, damaged, truncated
 from nnconvert._formats.detect import read_source
-from nnconvert._formats.folders import model_files
+from nnconvert._formats.folders import likeliest_models
 from nnconvert._formats.foreign import refuse_foreign_folder
 from nnconvert._formats.zip_archive import read_zip
 from nnconvert._model.checkpoint import Contents
@@ -79,25 +79,29 @@ def _decompressed(source: Source, library: str) -> Iterator[bytes]:
 def _tar_members(source: Source) -> dict[str, Storage]:
     import tarfile
 
+    storages: dict[str, Storage] = {}
     try:
         with source.open() as file, tarfile.open(fileobj=file, mode="r:") as archive:
-            return {
-                m.name: FileStorage(source, m.offset_data, m.size) for m in archive if m.isfile() and not m.issparse()
-            }
+            for count, member in enumerate(archive, 1):
+                _limits.TAR_MEMBERS.check(count)
+                if member.isfile() and not member.issparse():
+                    storages[member.name] = FileStorage(source, member.offset_data, member.size)
     except tarfile.TarError:
         raise truncated("a tar archive") from None
+    return storages
 
 
 def _model_name(names: list[str]) -> str:
     paths = {Path(name): name for name in names if not PurePosixPath(name).name.startswith(".")}  # macOS litter
-    models = model_files(paths)
-    models = [path for path in models if path.name != "training_args.bin"]
+    models = likeliest_models(paths)
     if any(path.name.endswith(".index.json") for path in models):
         raise UsageError("this archive holds a model in shards. Unpack it, and name the folder.")
     if len(models) > 1:
         raise UsageError(f"this archive holds several models: {listing(models)}. Unpack it, and name one.")
     if not models:
         refuse_foreign_folder([path.name for path in paths])
+    if not models and any(path.parts[-2:] == ("data", "0") for path in paths):
+        raise damaged("it is a PyTorch archive whose data.pkl is missing")
     if not models and len(paths) != 1:
         held = f", only: {listing(list(paths))}" if paths else " (it is empty)"
         raise UnreadableError(f"this archive holds no model file{held}. Get the file with the weights.")

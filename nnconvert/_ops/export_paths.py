@@ -1,6 +1,7 @@
 """What `export` reads and writes when it is not told."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from nnconvert._errors import UsageError
@@ -29,7 +30,9 @@ def output_path(source: Path, out: PathLike | None, to: str, is_sharded: bool) -
         source = source.resolve() if source.name in ("", "..") else source
         return source.with_name(f"{_stem(source)}.{to}")
     path = Path(out)
-    is_folder = path.is_dir() or os.fspath(out).endswith(("/", os.sep))
+    is_folder = os.fspath(out).endswith(("/", os.sep))
+    with suppress(OSError):  # a name that the system rejects is reported when it is written
+        is_folder |= path.is_dir()
     if not is_folder and (not is_sharded or path.suffix.lower() in _FORMAT_BY_SUFFIX):
         return path
     if to == "safetensors":

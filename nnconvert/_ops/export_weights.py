@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from nnconvert import _limits
 from nnconvert._errors import UnsupportedError
 from nnconvert._formats.output import Stage, staged_folder
 from nnconvert._formats.stream import Track
@@ -47,6 +48,8 @@ def export_weights(
     notes: list[str] = []
     overflows: Counter[str] = Counter()
     tensors = _writable(checkpoint, options, notes)
+    stored = {id(tensor.storage): tensor.storage.nbytes for tensor in tensors.values() if tensor.storage}
+    _limits.EXPANDED_BYTES.check(sum(tensor.nbytes for tensor in tensors.values()) - sum(stored.values()))
     names = new_names(tensors, options.strip_prefix, options.rename, notes)
     tensors = {names[name]: tensor for name, tensor in tensors.items()}
     notes += leftover_prefix(tensors)

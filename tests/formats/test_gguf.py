@@ -99,9 +99,18 @@ def test_version_2_is_read_and_version_1_is_named(small):
         open_checkpoint(changed(small, b"F\x02", b"F\x01"))
 
 
-def test_one_part_of_a_split_model_says_so(tmp_path):
-    path = write(tmp_path / "part.gguf", lambda writer: writer.add_uint16("split.count", 3))
-    assert "3 parts" in open_checkpoint(path).contents.notes[0]
+def test_one_part_of_a_split_model_says_so(small):
+    path = small.rename(small.with_name("llama-00002-of-00003.gguf"))
+    assert "part 2 of 3" in open_checkpoint(path).contents.notes[0]
+
+
+def test_data_that_has_shifted_or_overlaps_is_refused(small):
+    sound = small.read_bytes()
+    with pytest.raises(UnreadableError, match="shifted"):
+        open_checkpoint(changed(small, MATRIX.tobytes(), b"\r" + MATRIX.tobytes()))
+    small.write_bytes(sound)
+    with pytest.raises(UnreadableError, match="overlaps"):
+        open_checkpoint(changed(small, struct.pack("<QIQ", 8, 0, 32), struct.pack("<QIQ", 8, 0, 0)))
 
 
 def test_any_damage_gives_a_result_or_our_error(small, tmp_path):

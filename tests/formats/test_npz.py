@@ -5,6 +5,7 @@ import io
 import numpy as np
 import pytest
 
+import nnconvert
 from nnconvert._errors import UnreadableError
 from nnconvert._formats.detect import read_contents
 from nnconvert._model.arrays import to_array
@@ -58,3 +59,11 @@ def test_damage_gives_a_result_or_our_error(save, tmp_path):
     with (tmp_path / "m").open("wb") as file:
         save(file, **ARRAYS)
     assert_survives_mutations(tmp_path / "m", tmp_path, rounds=200)
+
+
+def test_a_dict_saved_as_npy(tmp_path):
+    layers = {name: [np.full((50, 50), n, "float32"), np.ones(2)] for n, name in enumerate(["conv1", "fc"])}
+    np.save(tmp_path / "vgg.npy", layers)
+    tensors = nnconvert.open(tmp_path / "vgg.npy").tensors
+    assert list(tensors) == ["conv1.0", "conv1.1", "fc.0", "fc.1"]
+    assert tensors["fc.0"].read() == layers["fc"][0].tobytes()

@@ -207,4 +207,4 @@ def test_what_cannot_be_read_is_named(data, problem, load):
 
 def test_further_pickles_in_the_file_get_a_note(tmp_path):
     (tmp_path / "m").write_bytes(pickle.dumps(1) + pickle.dumps(2))
-    assert "follow the first pickle" in read_contents(tmp_path / "m").notes[0]
+    assert "follow the first saved value" in read_contents(tmp_path / "m").notes[0]

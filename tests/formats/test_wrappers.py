@@ -72,3 +72,9 @@ def test_bombs_are_refused(model, monkeypatch):
     model.write_bytes(gzip.compress(bytes(8 << 20)))
     with pytest.raises(UnreadableError, match="inflated bytes"):
         open_checkpoint(model)
+
+
+def test_a_tar_of_countless_files_is_refused(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(_limits, "TAR_MEMBERS", _limits.Limit(1, "files in a tar archive"))
+    with pytest.raises(UnreadableError, match="too many files"):
+        open_checkpoint(shutil.make_archive(tmp_path / "packed", "tar", tmp_path, "run"))

@@ -8,6 +8,7 @@ from typing import Any
 
 from nnconvert import _limits
 from nnconvert._errors import damaged
+from nnconvert._formats.deflate import DeflatedStorage
 from nnconvert._formats.pytorch.legacy import load_from_bytes
 from nnconvert._formats.pytorch.objects import Objects
 from nnconvert._formats.pytorch.stream import Stream
@@ -51,6 +52,8 @@ class Archive:
     def read(self, name: str) -> bytes:
         storage = self.record(name)
         self.objects.budget.spend_bytes(storage.nbytes)
+        if isinstance(storage, DeflatedStorage) and storage.nbytes > _limits.HEADER_BYTES.most:
+            _limits.INFLATION.check(storage.nbytes // self.source.size)
         return b"".join(storage.chunks(0, storage.nbytes))
 
     def read_json(self, name: str) -> Any:
@@ -67,6 +70,8 @@ class Archive:
             raise TypeError("a storage has a key, a device and a length")
         dtype = storage_dtype(kind)
         storage = self._storage(folder + key, count * dtype.itemsize)
+        if storage.nbytes // dtype.itemsize > count:
+            raise damaged(f"the storage {folder}{key} is larger than the {count:,} elements that its tensors declare")
         return Tensor(dtype, (count,), storage, device=device, big_endian=self.is_big_endian)
 
     def placed(self, tensor: Tensor, name: str, device: str) -> Tensor:

@@ -54,19 +54,19 @@ def _read_unzipped(folder: Path) -> Contents | None:
     return contents
 
 
-def read_pickle(source: Source) -> Contents | None:
+def read_pickle(source: Source, start: int = 0) -> Contents | None:
     if source.path.name == "data.pkl" and (unzipped := _read_unzipped(source.path.parent)):
         return unzipped
     archive = Archive(source, {})  # a data.pkl on its own can still be listed
     with file_stream(archive.objects, source) as stream:
+        stream.skip(start)
         root = stream.load(partial(archive.resolve, "data/"))
     contents = archive.objects.contents("pickle", root, "Python's pickle")
     if isinstance(root, Record) and root.class_name.startswith("torch.distributed.") and "storage_data" in root.fields:
         from nnconvert._formats.pytorch.distributed import read_distributed
 
         return read_distributed(archive.objects, root.fields)
-    if stream.position < source.size:
-        contents.notes.append(f"{source.size - stream.position:,} bytes follow the first pickle, and were not read.")
+    contents.notes += stream.unread_notes()
     return contents
 
 

@@ -1,7 +1,6 @@
 """torch.distributed.checkpoint folders. Each piece of a tensor is a whole torch.save zip inside a shard file."""
 
 import math
-import os
 from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
@@ -66,7 +65,7 @@ def _range(index: Source, info: dict[str, Any], shards: dict[str, Source]) -> _R
         raise damaged("a piece's place is not a file name and a range")
     if name not in shards:
         path = neighbour(index.path.parent, name)
-        if not os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on an over-long name
+        if not path.is_file():
             raise UnreadableError(f"its shard {name} is missing. Copy every rank's files into the folder.")
         shards[name] = Source(path, index.shown_as.parent / name)
         if not shards[name].head.startswith(LOCAL_MAGIC) and shards[name].size:

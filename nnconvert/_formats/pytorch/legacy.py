@@ -26,7 +26,9 @@ def read_legacy(source: Source) -> Contents:
     with file_stream(objects, source) as stream:
         root = _Loader(objects, stream).load()
     writer = next((era for reference, era in _ERAS if reference in objects.references), "PyTorch")
-    return objects.contents("pytorch-legacy", root, writer)
+    contents = objects.contents("pytorch-legacy", root, writer)
+    contents.notes += stream.unread_notes()
+    return contents
 
 
 def load_from_bytes(objects: Objects, blob: bytes | FileStorage) -> Any:

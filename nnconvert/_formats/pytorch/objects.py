@@ -1,5 +1,6 @@
 """Stands in for what a pickle would call. Known makers give plain values, Tensors or Modules; the rest give Records."""
 
+from collections import Counter
 from collections.abc import Callable, Sized
 from functools import partial
 from typing import Any
@@ -41,7 +42,7 @@ class Objects:
         by_name: dict[str, Callable[..., Any]] = {
             "builtins.dict": self._dict,
             "collections.OrderedDict": lambda items=(): StateDict(self._dict(items)),
-            "collections.Counter": self._dict,
+            "collections.Counter": lambda items=(): Counter(self._dict(items)),
             "collections.defaultdict": lambda *_: {},
             "builtins.list": lambda items=(): list(self._counted(items)),
             "torch.Size": lambda sizes=(): tuple(self._counted(sizes)),
@@ -98,7 +99,7 @@ class Objects:
         if isinstance(target.maker, Reference):
             if target.maker in tensors.VARIABLES:
                 return tensors.restore_variable(target, state)
-            if target.maker in numpy_values.RECONSTRUCT and (array := self._array(state)):
+            if target.maker in numpy_values.RECONSTRUCT and (array := self._array(state)) is not None:
                 return array
         if module := self.modules.begin(target, state):
             return module
@@ -114,10 +115,12 @@ class Objects:
             return FileStorage(self.source, start, length)
         return None
 
-    def _array(self, state: Any) -> Tensor | None:
+    def _array(self, state: Any) -> Any:
         if len(state) != 5:  # a masked array
             return None
         _, shape, description, is_fortran, data = state
+        if isinstance(data, list):  # an array of objects, which is also how numpy.save wraps a dict
+            return data if shape else data[0]
         return numpy_values.array(self._bytes(data) if isinstance(data, str) else data, description, shape, is_fortran)
 
     def _dill_type(self, name: object) -> Reference | None:

@@ -29,6 +29,11 @@ class Stream:
         self.position += length
         return self.position - length
 
+    def unread_notes(self) -> list[str]:
+        """Several values can be saved to one open file."""
+        left = self.end - self.position
+        return [f"{left:,} bytes follow the first saved value, and were not read"] if left else []
+
     def integer(self, width: int = 8) -> int:
         start = self.skip(width)
         return int.from_bytes(self.data[start : start + width], "little")

@@ -14,16 +14,19 @@ _TEXT_START = re.compile(
 )
 
 
+def is_text(source: Source) -> bool:
+    return bool(_TEXT_START.match(source.head))
+
+
 def read(source: Source) -> Contents | None:
-    is_text = bool(_TEXT_START.match(source.head))
-    if not (is_text or _BINARY_START.match(source.head)):
+    if not (is_text(source) or _BINARY_START.match(source.head)):
         return None
     from nnconvert._formats.torch7.modules import build_tree
     from nnconvert._formats.torch7.objects import parse_binary, parse_text
 
-    parsed = parse_text(source) if is_text else parse_binary(source)
+    parsed = parse_text(source) if is_text(source) else parse_binary(source)
     return Contents(
-        "torch7-ascii" if is_text else "torch7",
+        "torch7-ascii" if is_text(source) else "torch7",
         build_tree(parsed),
         [source.shown_as],
         writer="Torch7 with 4-byte longs" if parsed.long_bytes == 4 else None,

@@ -1,0 +1,58 @@
+import shutil
+
+import pytest
+import torch
+
+from nnconvert._ops.open import open_checkpoint
+
+
+def fill(folder, names):
+    """Each file holds one tensor that is named after it."""
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        torch.save({name: torch.ones(1)}, folder / name)
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        ([], "empty"),
+        (["config.json", "optimizer.pt"], "no model file"),
+        (["a.pth", "b.pth"], "several models: a.pth, b.pth"),
+        (["tf_model.h5", "spiece.model"], "Keras"),
+        (["model.safetensors.crdownload"], "incomplete download"),
+        (["model-00001-of-00002.safetensors"], "index is missing"),
+    ],
+)
+def test_a_folder_without_one_model(cli, tmp_path, files, words):
+    fill(tmp_path, files)
+    code, _, err = cli("inspect", ".")
+    assert code == 2
+    assert words in err
+
+
+@pytest.mark.parametrize("archived", [False, True])
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["model.safetensors", "pytorch_model.bin", "tokenizer.model"],
+        ["weights.bin", "training_args.bin", "spiece.model"],
+        ["policy.pth", "policy.optimizer.pth", "scheduler.pt", "rng_state_0.pth"],
+    ],
+)
+def test_the_model_is_found_among_its_side_files(tmp_path, files, archived):
+    fill(tmp_path / "run", files)
+    path = shutil.make_archive(tmp_path / "run", "zip", tmp_path, "run") if archived else tmp_path / "run"
+    assert list(open_checkpoint(path).tensors) == files[:1]
+
+
+def test_a_model_that_is_passed_over_is_named(tmp_path):
+    fill(tmp_path, ["model.safetensors", "best.pth"])
+    assert open_checkpoint(tmp_path).contents.notes == ["read model.safetensors; the folder also holds best.pth"]
+
+
+def test_a_cache_opens_at_its_main_snapshot(tmp_path):
+    fill(tmp_path, ["snapshots/abc/model.pt", "snapshots/def/model.pt"])
+    (tmp_path / "refs").mkdir()
+    (tmp_path / "refs" / "main").write_text("def")
+    assert list(open_checkpoint(tmp_path).tensors) == ["snapshots/def/model.pt"]
