@@ -21,7 +21,9 @@ def read_rows(path: Path, notes: list[str]) -> Iterator[tuple[int, list[float]]]
     with path.open(encoding="utf-8-sig", errors="replace") as lines:
         for number, line in enumerate(lines, 1):
             if "\0" in line:
-                raise UnreadableError("this is neither .npy, .npz nor UTF-8 text. If it is UTF-16, save it as UTF-8.")
+                raise UnreadableError(
+                    "this is neither .npy, .npz nor UTF-8 text. Save UTF-16 text as UTF-8, and an image as .npy."
+                )
             cells = _cells(_REMARK.sub("", line).replace("\N{MINUS SIGN}", "-"))
             values = [_number(cell, number, is_european=";" in line) for cell in cells]
             if cells and not has_begun and _is_heading(values):

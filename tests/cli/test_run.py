@@ -101,6 +101,60 @@ def test_a_sample_of_the_wrong_shape_is_named(cli, convnet, shape):
     assert not Path("out").exists()
 
 
+@pytest.mark.parametrize("batch_size", [1, 32])
+@pytest.mark.parametrize("name", ["bigdl/lenet5-sequential", "torch7/parallel-per-channel-bilinear"])
+def test_samples_of_another_rank_than_the_layers_suggest(name, batch_size):
+    case = Case(name)
+    result = nnconvert.run(case.file, *case.arrays("input")[0], batch_size=batch_size, keep=True)
+    assert_close(result.arrays()[0], case.arrays("output")[0])
+    assert result.notes == []
+
+
+@pytest.mark.parametrize("batch_size", ["1", "2"])
+def test_a_model_that_mixes_samples_says_so_unless_they_run_together(cli, batch_size):
+    saved(nn.Linear(3, 2), nn.Softmax(dim=0))
+    np.save("x.npy", torch.randn(4, 3))
+    assert "--batch-size 4" in cli("run", "model.pth", "x.npy", "--batch-size", batch_size).err
+    assert cli("run", "model.pth", "x.npy").err == ""
+
+
+class Scaled(nn.Module):
+    def forward(self, x, shift, scale):
+        return (x + shift) * scale
+
+
+def test_inputs_that_a_batch_shares_and_a_batch_axis_of_another_name(cli):
+    arrays = {"x": torch.randn(2, 5, 3), "shift": torch.randn(3), "scale": torch.tensor(2.0)}
+    axes = {"x": {0: "time", 1: "batch_size"}}
+    torch.onnx.export(Scaled(), (*arrays.values(),), "m.onnx", input_names=[*arrays], dynamic_axes=axes, dynamo=False)
+    np.savez("batch.npz", **arrays)
+    np.savez("sample.npz", scale=3.0, x=arrays["x"][:, 0], shift=arrays["shift"])
+    result = nnconvert.run("m.onnx", "batch.npz", "sample.npz", batch_size=2, keep=True)
+    last = (arrays["x"][:, :1] + arrays["shift"]) * 3
+    assert_close(result.arrays()[0], torch.cat([Scaled()(**arrays), last], 1))
+
+    np.savez("slip.npz", x=arrays["x"], scale=3.0, offset=arrays["shift"])
+    assert "one .npz of x, shift, scale" in cli("run", "m.onnx", "slip.npz").err
+
+
+def test_what_may_spoil_the_outputs_is_noted(cli):
+    saved(nn.Linear(3, 2), nn.LeakyReLU(0.5))
+    layers = [{"class": "Linear", "args": [3, 2]}, {"class": "LeakyReLU"}]
+    Path("net.json").write_text(json.dumps({"class": "Sequential", "args": layers}))
+    np.save("x.npy", np.ones((2, 3), "uint8"))
+    notes = json.loads(cli("run", "model.pth", "x.npy", "x.npy", "--model", "net.json", "--json").out)["notes"]
+    assert len(notes) == 2
+    assert "negative_slope=0.5" in notes[0] and "uint8" in notes[1]
+    assert "Name the model first" in cli("run", "x.npy", "model.pth").err
+
+
+def test_python_takes_tensors_and_named_arrays(convnet):
+    x = torch.randn(3, 2, 6, 6)
+    assert_close(nnconvert.run("model.pth", x[:2], {"input0": x[2].numpy()}, keep=True).arrays()[0], convnet(x))
+    with pytest.raises(nnconvert.UsageError, match="its own argument"):
+        nnconvert.run("model.pth", ["a.npy", "b.npy"])
+
+
 def test_memory_follows_the_batch(cli):
     saved(nn.Linear(256, 256))
     np.save("x.npy", np.zeros((20_000, 256), "float32"))

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +13,21 @@ import numpy as np
 from nnconvert._errors import UsageError
 from nnconvert._formats.output import staged_folder
 from nnconvert._model.arrays import Array
-from nnconvert._model.checkpoint import Checkpoint
-from nnconvert._model.tensor import Shape
 from nnconvert._ops.model_code import ModelCode
 from nnconvert._ops.open import Model, PathLike, as_checkpoint
 from nnconvert._ops.progress import Progress
+from nnconvert._ops.run.batches import batches
 from nnconvert._ops.run.outputs import FileForEachSample, OneFile
+from nnconvert._ops.run.reading import runner_for
 from nnconvert._ops.run.runner import Output, Runner
-from nnconvert._ops.run.samples import Input, batches, blocks, count_samples, stored_tensors
+from nnconvert._ops.run.samples import Input, blocks, stored_tensors
 from nnconvert._ops.run.summary import OutputSummary, Tally
 from nnconvert._runtime.session import check_device
+
+_MIXING = (
+    "the model mixes the samples of a batch, so its outputs depend on --batch-size. "
+    "If the first axis is time, or all belong together, give them as one input, with --batch-size {}"
+)
 
 
 @dataclass(frozen=True)
@@ -58,13 +64,15 @@ def run(
 ) -> Run:
     """Runs any model that exports to ONNX.
 
-    Each input is a sample or a batch: a file, an array, or a list of arrays for a model with several inputs.
+    Each input is a sample or a batch: a file, an array, or a list or dict of arrays for a model with several inputs.
     `out` is an .npz, a .npy or a folder. With `keep`, the result holds the outputs too; see `Run.arrays`.
     """
     if not inputs or batch_size < 1:
         raise UsageError("give at least one input, and a batch size from 1 up.")
     check_device(device)
     checkpoint = as_checkpoint(source)
+    if checkpoint.path.suffix.lower() == ".npy":
+        raise UsageError(f"{checkpoint.path} is an array, not a model. Name the model first, then its inputs.")
     files = [*checkpoint.contents.files, *(Path(given) for given in inputs if isinstance(given, str | os.PathLike))]
     notes: list[str] = []
     tallies: list[Tally] = []
@@ -72,10 +80,16 @@ def run(
     samples = batch_count = 0
     with ExitStack() as cleanup:
         writer = None if out is None else _writer(out, force, files, cleanup)
-        shapes = [tuple(shape) for shape in input_shapes] if input_shapes else None
-        runner = _runner(checkpoint, ModelCode(model, args, trust_code), device, shapes, inputs[0])
+        code = ModelCode(model, args, trust_code)
+        if input_shapes:
+            runner = Runner(checkpoint, code, device, [tuple(shape) for shape in input_shapes])
+        else:
+            given = [tensor.shape for tensor in (stored_tensors(inputs[0]) or {}).values()]
+            runner = runner_for(partial(Runner, checkpoint, code, device), given, batch_size)
         ports = runner.ports
-        total = count_samples(inputs, ports)  # also finds a bad input before any long work
+        total = sum(block.count for block in blocks(inputs, ports, []))  # also finds a bad input before any long work
+        if not total:
+            raise UsageError("the inputs hold no sample.")
         for batch in batches(blocks(inputs, ports, notes), ports, runner.fixed_batch or batch_size):
             outputs = runner.run(batch)
             tallies = tallies or [Tally(f"output{n}", output) for n, output in enumerate(outputs)]
@@ -87,12 +101,13 @@ def run(
             samples, batch_count = samples + len(batch.blocks), batch_count + 1
             if progress:
                 progress(samples, total)
-        if not samples:
-            raise UsageError("the inputs hold no sample.")
+        is_regrouped = runner.fixed_batch != 1 and (batch_count > 1 or len(inputs) > 1)
+        if is_regrouped and runner.mixes_samples(next(batches(blocks(inputs, ports, []), ports, 2))):
+            notes.append(_MIXING.format(total))
         if writer:
             writer.finish()
     summaries = [tally.summary() for tally in tallies]
-    session = runner.session
+    session, notes = runner.session, list(dict.fromkeys([*runner.notes, *notes]))
     return Run(
         session.device, session.provider, samples, batch_count, summaries, Path(out) if out else None, notes, kept
     )
@@ -106,15 +121,3 @@ def _writer(out: PathLike, force: bool, inputs: list[Path], cleanup: ExitStack) 
     if path.suffix and not path.is_dir() and not os.fspath(out).endswith(("/", os.sep)):
         raise UsageError(f"-o takes an .npz, a .npy or a folder. For a folder, write {out}/.")
     return FileForEachSample(cleanup.enter_context(staged_folder(path, force=force, inputs=inputs)), path)
-
-
-def _runner(checkpoint: Checkpoint, code: ModelCode, device: str, shapes: list[Shape] | None, first: Input) -> Runner:
-    """The model's own rank tells samples from batches. Where it cannot be worked out, the first input shows it."""
-    try:
-        return Runner(checkpoint, code, device, shapes)
-    except UsageError:
-        stored = [tensor.shape for tensor in ({} if shapes else stored_tensors(first) or {}).values()]
-        for trial in (stored, [(1, *shape) for shape in stored]) if stored else ():
-            with suppress(UsageError):
-                return Runner(checkpoint, code, device, trial)
-        raise

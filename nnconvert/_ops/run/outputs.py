@@ -16,8 +16,9 @@ from nnconvert._formats.write_npz import write_npy, write_npz
 from nnconvert._model.arrays import array_bytes, from_array
 from nnconvert._model.dtype import BY_NAME
 from nnconvert._model.tensor import Shape, Tensor
+from nnconvert._ops.run.batches import Batch
 from nnconvert._ops.run.runner import Output
-from nnconvert._ops.run.samples import Batch
+from nnconvert._ops.run.samples import without
 from nnconvert._wording import shape_text
 
 _SAMPLE_FILE = re.compile(r"\d{6,}-.*\.np[yz]")
@@ -79,7 +80,7 @@ class _Spool:
         values, axis = output.values, self._axis
         if self._pieces and (axis is None or output.axis is None):
             raise _inseparable()
-        if self._pieces and _without(values.shape, output.axis) != _without(self._first_shape, axis):
+        if self._pieces and (output.axis, without(values.shape, axis)) != (axis, without(self._first_shape, axis)):
             raise UsageError(
                 f"the output for {origin} is {shape_text(values.shape)}, and the first was "
                 f"{shape_text(self._first_shape)}, so they do not stack. Write one file a sample, with -o FOLDER/."
@@ -108,10 +109,6 @@ def _sample(output: Output, sample: int, count: int) -> Tensor:
     rows = output.values.shape[output.axis] // count
     picks = sample if rows == 1 else np.arange(sample * rows, (sample + 1) * rows)
     return from_array(np.asarray(output.values.take(picks, output.axis)))
-
-
-def _without(shape: Shape, axis: int | None) -> list[int | None]:
-    return [None if n == axis else size for n, size in enumerate(shape)]
 
 
 def _inseparable() -> UsageError:

@@ -1,19 +1,23 @@
 """A model in onnxruntime, exported anew when the data has a shape that its graph has fixed otherwise."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
-from nnconvert._errors import UnsupportedError, UsageError
+from nnconvert._errors import NnconvertError, UnsupportedError, UsageError
 from nnconvert._model.arrays import Array
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.tensor import Shape
 from nnconvert._ops.export_onnx import runnable_onnx
 from nnconvert._ops.model_code import ModelCode
-from nnconvert._ops.onnx.draft import fits
-from nnconvert._ops.run.samples import Batch, batch_axis, wrong_shape
+from nnconvert._ops.onnx.draft import BATCH, fits
+from nnconvert._ops.run.batches import Batch, picked
+from nnconvert._ops.run.samples import batch_axis, batch_size_of, lead, wrong_shape
 from nnconvert._runtime.session import Session
+
+_NOTICEABLE = 0.01  # of the largest output; rounding in half precision stays below
 
 
 class Output(NamedTuple):
@@ -24,25 +28,43 @@ class Output(NamedTuple):
 class Runner:
     def __init__(self, checkpoint: Checkpoint, code: ModelCode, device: str, shapes: Sequence[Shape] | None) -> None:
         self._checkpoint, self._code, self._device = checkpoint, code, device
+        self.can_export_again = checkpoint.format not in ("onnx", "pt2") or code.model is not None
         self._load(shapes)
 
     @property
     def fixed_batch(self) -> int | None:
         """The only batch size that a finished graph takes."""
-        size = self.ports[0].axes[batch_axis(self.ports[0])] if self.ports[0].axes else None
-        return size if isinstance(size, int) and not self._can_export_again else None
+        size = batch_size_of(lead(self.ports))
+        return size if isinstance(size, int) and not self.can_export_again else None
+
+    @property
+    def keeps_batch(self) -> tuple[bool, bool]:
+        """Whether the graph takes any number of samples, and whether it gives as many."""
+        return BATCH in self.ports[0].axes, BATCH in self._outputs[0].axes
+
+    def mixes_samples(self, pair: Batch) -> bool:
+        """Whether the second of two samples gives another output alone. Only a model that takes both can tell."""
+        if len(pair.blocks) != 2:
+            return False
+        with suppress(NnconvertError):
+            together, alone = (
+                self.run(pair)[0],
+                self.run(Batch(picked(pair.arrays, self.ports, [1]), pair.blocks[1:]))[0],
+            )
+            if together.axis is not None:
+                second = np.array_split(together.values, 2, together.axis)[1]
+                return second.shape == alone.values.shape and _differ(second, alone.values)
+        return False
 
     def run(self, batch: Batch) -> list[Output]:
         count = len(batch.blocks)
         size = self.fixed_batch or count
-        picks = np.minimum(np.arange(size), count - 1)  # a short batch is filled up with its last sample
-        arrays = [
-            a.take(picks, batch_axis(p)) if size > count else a for a, p in zip(batch.arrays, self.ports, strict=True)
-        ]
+        filled_up = [min(sample, count - 1) for sample in range(size)]
+        arrays = picked(batch.arrays, self.ports, filled_up) if size > count else batch.arrays
         block, ports = batch.blocks[0], self.ports
         try:
             if not all(fits(port.axes, array.shape) for port, array in zip(ports, arrays, strict=True)):
-                if not self._can_export_again:
+                if not self.can_export_again:
                     raise UsageError("The graph fixes those sizes.")
                 self._load([array.shape for array in arrays])
             results = self.session.run(arrays)
@@ -57,15 +79,17 @@ class Runner:
             self.session = Session(runnable.path, self._device)
         # Only a graph built from the stored layers knows which indices each input takes.
         self.ports = [port if runnable.graph else port._replace(index_range=None) for port in runnable.inputs]
+        if not self.ports:
+            raise UnsupportedError("the model takes no input, so there is nothing to run it on.")
         self._outputs = runnable.outputs
-        is_finished = self._checkpoint.format in ("onnx", "pt2") and self._code.model is None
-        self._can_export_again = not is_finished
+        # The data gives the shapes here, so what was guessed or fixed is no news.
+        self.notes = [note for note in runnable.notes if "--input-shape" not in note and " fixes " not in note]
 
     def _with_axis(self, index: int, values: Array, size: int) -> Output:
         if not isinstance(values, np.ndarray) or values.dtype.kind == "O":
             raise UnsupportedError(f"output {index} is no array of numbers. Run this model with onnxruntime itself.")
-        declared, first = self._outputs[index].axes, self.ports[0]
-        batch = first.axes[batch_axis(first)] if first.axes else None
+        declared, first = self._outputs[index].axes, lead(self.ports)
+        batch = batch_size_of(first)
         if isinstance(batch, str) and batch in declared:
             return Output(values, declared.index(batch))
         varying = [axis for axis, length in enumerate(declared) if not isinstance(length, int)]
@@ -74,6 +98,12 @@ class Runner:
         if axes := whole + exact:
             return Output(values, axes[0])
         return Output(values[None], 0) if size == 1 else Output(values, None)
+
+
+def _differ(a: Array, b: Array) -> bool:
+    with np.errstate(all="ignore"):
+        gap = np.abs(a.real.astype(float) - b.real).max(initial=0)
+        return bool(gap > _NOTICEABLE * np.abs(a).max(initial=0))
 
 
 def _first_samples(output: Output, count: int, size: int) -> Output:

@@ -1,0 +1,46 @@
+"""Whether an input is a sample or a batch, where the model's layers take more than one rank."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from nnconvert._errors import UnsupportedError, UsageError
+from nnconvert._model.tensor import Shape
+from nnconvert._ops.run.runner import Runner
+from nnconvert._ops.run.samples import takes
+
+Load = Callable[[Sequence[Shape] | None], Runner]
+
+
+def runner_for(load: Load, given: Sequence[Shape], batch_size: int) -> Runner:
+    """At the shapes that the layers suggest, unless those of the first input, `given`, show better ones."""
+    try:
+        guessed = load(None)
+    except (UsageError, UnsupportedError):
+        if given and (found := _best(load, [_first_batch(given, batch_size), _one_sample(given)])):
+            return found
+        raise
+    if not given or not guessed.can_export_again or takes(guessed.ports, given):
+        return guessed
+    readings = [_first_batch(given, batch_size), _one_sample(given)]
+    found = _best(load, readings[::-1] if len(given[0]) < len(guessed.ports[0].axes) else readings)
+    # A model that reshapes across its batch axis takes a whole batch for a sample, too.
+    return found if found and (found.keeps_batch[0] or len(found.ports[0].axes) == len(given[0])) else guessed
+
+
+def _best(load: Load, readings: Sequence[Sequence[Shape]]) -> Runner | None:
+    """The first at which the model keeps its samples apart, or else the nearest to that."""
+    found = []
+    for shapes in readings:
+        with suppress(UsageError, UnsupportedError):
+            found.append(load(shapes))
+            if all(found[-1].keeps_batch):
+                break
+    return max(found, key=lambda runner: runner.keeps_batch, default=None)
+
+
+def _one_sample(shapes: Sequence[Shape]) -> list[Shape]:
+    return [(1, *shape) for shape in shapes]
+
+
+def _first_batch(shapes: Sequence[Shape], size: int) -> list[Shape]:
+    return [(min(s[0], size), *s[1:]) if s and s[:1] == shapes[0][:1] else s for s in shapes]
