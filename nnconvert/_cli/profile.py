@@ -4,13 +4,26 @@ import typer
 
 from nnconvert._cli import options
 from nnconvert._cli.json_output import print_json
-from nnconvert._cli.terminal import Cell, Line, Styled, bar, heading, print_lines, print_notes, progress_bar, table
+from nnconvert._cli.terminal import (
+    Cell,
+    Line,
+    Styled,
+    bar,
+    heading,
+    print_lines,
+    print_notes,
+    progress_bar,
+    screen_width,
+    table,
+)
 from nnconvert._wording import count_text, plural, shape_text
 
 if TYPE_CHECKING:
     from nnconvert._ops.profile import Profile
 
-_BAR_WIDTH = 10
+_BAR_WIDTH = 6
+_FIGURES_WIDTH = 44  # of all that follows the name and the type
+_SHORTEST_NAME = 16
 
 
 def command(
@@ -63,12 +76,15 @@ def _report(result: "Profile") -> list[Line]:
     largest = max((layer.share for layer in layers), default=0) or 1
     work = sum(layer.multiply_adds or 0 for layer in layers)
     backward_title = "" if result.backward_ms is None else "bwd ms"
+    room = max(screen_width() - _FIGURES_WIDTH, _SHORTEST_NAME)
+    widest_type = max((len(layer.type) for layer in layers), default=0)
+    has_types = all(len(layer.name) + widest_type + 2 <= room for layer in layers)
     rows = [heading("layer", "", "MACs" if work else "", "fwd ms", backward_title, "share", "")]
     for layer in layers:
         rows.append(
             [
-                layer.name or "(model)",
-                Styled(layer.type, "cyan"),
+                _end_of(layer.name or "(model)", room),
+                Styled(layer.type if has_types else "", "cyan"),
                 count_text(layer.multiply_adds) if layer.multiply_adds else "",
                 *times(layer.forward_ms, layer.backward_ms),
                 f"{layer.share:.0%}",
@@ -80,4 +96,9 @@ def _report(result: "Profile") -> list[Line]:
     rows.append([Styled("whole model", "bold"), "", "", *times(result.forward_ms, result.backward_ms), "", ""])
     shapes = " and ".join(map(shape_text, result.input_shapes))
     how = f"{shapes} on {result.device}, in {result.engine}; medians of {plural(result.runs, 'run')}"
-    return [how, *table(rows, "<<>>>><", shrink=1)]
+    return [how, *table(rows, "<<>>>><")]
+
+
+def _end_of(name: str, room: int) -> str:
+    """Neighbouring layers differ in the ends of their names."""
+    return name if len(name) <= room else f"…{name[1 - room :]}"

@@ -1,4 +1,5 @@
 import json
+from collections import OrderedDict
 from itertools import count
 from pathlib import Path
 
@@ -79,3 +80,17 @@ def test_onnx_is_timed_by_node(cli):
     torch.save(nn.Sequential(nn.Linear(4, 3), nn.Tanh()), "model.pth")
     nnconvert.export("model.pth", "model.onnx", verify=False)
     assert [layer.type for layer in nnconvert.profile("model.onnx", runs=1, device="cpu").layers][-1] == "Tanh"
+
+
+def test_progress_is_reported_with_the_callers_stdout(tmp_path, capsys):
+    torch.save(nn.Linear(2, 2), tmp_path / "model.pth")
+    nnconvert.profile(tmp_path / "model.pth", runs=2, progress=print)
+    assert capsys.readouterr().out == "1 2\n2 2\n"
+
+
+def test_long_names_fit_a_terminal_by_their_ends(cli, monkeypatch):
+    monkeypatch.setattr("nnconvert._cli.profile.screen_width", lambda: 80)
+    torch.save(nn.Sequential(OrderedDict({"long" * 20 + "_end": nn.Linear(2, 2)})), "model.pth")
+    lines = cli("profile", "model.pth", "--runs", "1", "--backward").out.splitlines()
+    assert max(map(len, lines)) <= 80
+    assert "long_end" in lines[2]

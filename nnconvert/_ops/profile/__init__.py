@@ -61,9 +61,7 @@ def profile(
     shapes = [tuple(shape) for shape in input_shapes] if input_shapes else None
     with blaming(checkpoint.path):
         if model is None and checkpoint.module.framework != "pytorch":
-            if backward and checkpoint.format != "onnx" and checkpoint.module.framework is None:
-                raise UsageError("it stores weights only, with no layers to time. Name the class with --model.")
-            if backward:
+            if backward and (checkpoint.format == "onnx" or checkpoint.module.framework):  # else it asks for --model
                 raise UsageError("only PyTorch modules have a backward pass to time. Leave out --backward.")
             from nnconvert._ops.profile.in_onnxruntime import measure_in_onnxruntime
 
@@ -93,7 +91,7 @@ def _profile(found: Measurement, given_shapes: list[Shape] | None) -> Profile:
     ]
     notes = list(found.notes)
     if not given_shapes:
-        notes.append("the input shape was worked out from the layers; --input-shape sets another")
+        notes.append("the input shape is a guess; --input-shape sets another")
     if abs((ratio := total / (found.forward + (found.backward or 0))) - 1) > _USUAL_GAP:
         notes.append(
             f"the layers add up to {ratio:.0%} of the whole: work between layers, the cost of timing tiny ones, "

@@ -1,6 +1,7 @@
 """Times a PyTorch model in torch itself: rebuilt from its stored layers, or made by the user's code."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from nnconvert._frontends.input_shape import lower_with_guess
 from nnconvert._model.checkpoint import Checkpoint
@@ -35,11 +36,15 @@ def measure_in_torch(
         model, shapes = rebuild(checkpoint.module).float(), [port.shape for port in graph.inputs]
     architecture = match_architecture(checkpoint.tensors)
     inputs = find_examples(model, shapes, [architecture.input_shape] if architecture else []).tensors
-    with guarded("running the model in PyTorch"):
+    running = partial(guarded, "running the model in PyTorch")
+    with running():
         timer = Timer(model, inputs, place, backward)
-        # In turns, so that a change in the machine's load touches both alike.
-        wholes, parts = zip(*[(timer.whole(), timer.by_layer()) for _ in repeat(runs, progress)], strict=True)
         multiply_adds = graph_multiply_adds(graph) if graph else timer.multiply_adds()
+    wholes, parts = [], []
+    for _ in repeat(runs, progress):  # outside the guard, which takes over stdout
+        with running():  # in turns, so that a change in the machine's load touches both alike
+            wholes.append(timer.whole())
+            parts.append(timer.by_layer())
     forward = medians([part.forward for part in parts])
     parents = {name[:at] for name in forward for at, mark in enumerate(name) if mark == "."}
     modules = dict(model.named_modules())
