@@ -1,7 +1,7 @@
 """A file's contents as the objects that torch works with, and such objects as a file."""
 
 import argparse
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Hashable
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
@@ -53,7 +53,7 @@ class StateMaker:
             return type(value)(
                 self._key(item, depth) if type(value) is not tuple else self.make(item, depth) for item in value
             )
-        if isinstance(value, list) or (isinstance(value, Record) and value.elements):
+        if isinstance(value, list) or (isinstance(value, Record) and _is_sequence(value)):
             items = self._made[id(value)] = []
             items += [self.make(item, depth) for item in members(value).values()]
             return items
@@ -64,12 +64,10 @@ class StateMaker:
         return self._mapping(value, depth)
 
     def _mapping(self, value: Any, depth: int) -> Any:
-        is_namespace = isinstance(value, Record) and value.class_name in ("argparse.Namespace", "types.SimpleNamespace")
-        is_ordered = isinstance(value, StateDict)
-        made = self._made[id(value)] = argparse.Namespace() if is_namespace else OrderedDict() if is_ordered else {}
+        made = self._made[id(value)] = _empty_mapping(value)
         entries = made if isinstance(made, dict) else vars(made)
         entries.update({self._key(key, depth): self.make(item, depth) for key, item in members(value).items()})
-        if is_ordered and value.versions is not None:
+        if isinstance(value, StateDict) and value.versions is not None:
             vars(made)["_metadata"] = self.make(value.versions, depth)
         return made
 
@@ -94,6 +92,19 @@ def save(value: object, path: Path) -> None:
             if isinstance(error, OSError | MemoryError):
                 raise
             raise UsageError(f"torch cannot save this: {reason(error)}") from error
+
+
+def _is_sequence(record: Record) -> bool:
+    """A kind of list, or an object whose state has no names."""
+    return bool(record.elements) or not (record.items or record.fields or isinstance(record.state, dict | None))
+
+
+def _empty_mapping(like: object) -> Any:
+    if isinstance(like, Record) and like.class_name in ("argparse.Namespace", "types.SimpleNamespace"):
+        return argparse.Namespace()
+    if isinstance(like, Counter):  # MultiStepLR calls its methods
+        return Counter()
+    return OrderedDict() if isinstance(like, StateDict) else {}
 
 
 def _known_object(record: Record) -> object:

@@ -2,10 +2,12 @@ import argparse
 import os
 from pathlib import PureWindowsPath
 
+import numpy as np
 import pytest
 import torch
 import torchvision
 from torch import nn
+from torch.optim import lr_scheduler
 
 import nnconvert
 from tests.cases import Case
@@ -19,7 +21,8 @@ class Training:
         self.model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 4)).to(device)
         self.model[3].weight = self.model[0].weight
         self.optimizer = torch.optim.Adam(self.model.parameters(), 0.1)
-        self.scheduler = torch.optim.lr_scheduler.MultiStepLR(self.optimizer, [2, 5])
+        phases = [lr_scheduler.LinearLR(self.optimizer), lr_scheduler.MultiStepLR(self.optimizer, [1, 3])]
+        self.scheduler = lr_scheduler.SequentialLR(self.optimizer, phases, [4])
         self.parts = {"model": self.model, "optimizer": self.optimizer, "scheduler": self.scheduler}
 
     def train(self, steps):
@@ -74,6 +77,18 @@ def test_plain_values_come_back_and_no_code_runs(tmp_path):
     assert loaded["self"] is loaded
     assert loaded["net"] == {"0.weight": 0.5}
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_state_without_names_is_kept(tmp_path):
+    path = nnconvert.save_checkpoint({"classes": np.array([b"cat", b"dog"])}, tmp_path)
+    assert b"catdog" in nnconvert.load_state(path)["classes"][-1]
+
+
+def test_a_device_that_torch_lacks_is_named(tmp_path):
+    with pytest.raises(nnconvert.UsageError, match="cuda:99"):
+        nnconvert.load_state(nnconvert.save_checkpoint({}, tmp_path), "cuda:99")
+    with pytest.raises(nnconvert.UsageError, match="xla"):
+        nnconvert.load_state(nnconvert.save_checkpoint({}, tmp_path), "xla")
 
 
 def test_a_model_that_checks_its_version_takes_the_state(tmp_path):
