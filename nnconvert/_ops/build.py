@@ -56,8 +56,12 @@ def build(
         model = fresh_model(source, init, seed, trust_code)
         notes, proof = [], None
         if checkpoint:
-            with blaming(checkpoint.path):
-                notes = load_weights(model, checkpoint.tensors)
+            try:
+                with blaming(checkpoint.path):
+                    notes = load_weights(model, checkpoint.tensors)
+            except UsageError as error:
+                error.args = (error.args[0].replace("--model and --args", "the spec and --weights"),)
+                raise
         require_sizes(model)
         if to == "pth":
             save(model, path)

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +18,7 @@ from nnconvert._wording import listing, suggestion
 NN_CLASSES: dict[str, type[nn.Module]] = {
     name: value for name, value in vars(nn).items() if isinstance(value, type) and issubclass(value, nn.Module)
 }
+_QUOTED_VALUE = re.compile(r"(?i:true|false|null)|None|[-+]?\.?\d[\d.eE+-]*")
 
 
 def build_named(name: str, args: object, trust_code: bool) -> nn.Module:
@@ -97,15 +99,20 @@ def _call(factory: Callable[..., Any], name: str, args: object, place: str, trus
         return _sequential(built, place)
     if isinstance(built, nn.Module):
         built = [built]
-    if factory in NN_CLASSES.values():  # JSON has no tuples, and some layers take nothing else
-        built = {k: _tuples(v) for k, v in built.items()} if isinstance(built, dict) else list(map(_tuples, built))
+    if factory in NN_CLASSES.values() and isinstance(built, dict):
+        built = {key: _for_torch(value, f"{place}.{key}") for key, value in built.items()}
+    elif factory in NN_CLASSES.values():
+        built = [_for_torch(value, f"{place}[{i}]") for i, value in enumerate(built)]
     positional, named = ([], built) if isinstance(built, dict) else (built, {})
     _check_names(factory, name, named, place)
     with guarded(f"{place}: calling {name}", "Check the arguments."):
         return factory(*positional, **named)
 
 
-def _tuples(value: Any) -> Any:
+def _for_torch(value: Any, place: str) -> Any:
+    """JSON has no tuples, and some layers take nothing else. Text such as "false" would pass for true."""
+    if isinstance(value, str) and _QUOTED_VALUE.fullmatch(value):
+        raise UsageError(f'{place}: "{value}" is text. Write a number, true, false or null without quotes.')
     return tuple(value) if isinstance(value, list) else value
 
 

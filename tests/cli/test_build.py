@@ -68,6 +68,7 @@ def test_a_spec_turns_a_state_dict_into_onnx(cli):
         (("torch.nn.Flatten", "os.getcwd"), [], "--trust-code"),
         (("torch.nn.Flatten", "torch.nn.LazyBatchNorm2d"), [], "Lazy"),
         (("50", "51"), ["--weights", "trained.pth"], "3.weight is [50, 128] in the file"),
+        (("50", "51"), ["--weights", "trained.pth"], "Check the spec"),
         (("", ""), ["-o", "model.txt"], "must end in"),
     ],
 )

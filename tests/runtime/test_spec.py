@@ -57,6 +57,8 @@ def test_specs_nest_with_lists_and_names():
         (sequential(LINEAR, "ReLU"), "spec.args[1]: a Sequential takes layers"),
         ({"class": "Linear", "arguments": []}, 'spec: unknown key "arguments"'),
         ({"class": "Linear", "args": 3}, "spec.args: expected an object or a list"),
+        ({"class": "Linear", "args": {"bias": "false"}}, 'spec.args.bias: "false" is text'),
+        ({"class": "MaxPool2d", "args": ["2"]}, 'spec.args[0]: "2" is text'),
         ({"class": 3}, "spec.class: expected a name"),
         ([LINEAR], "a spec is an object"),
     ],
