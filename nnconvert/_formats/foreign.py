@@ -2,8 +2,9 @@
 
 import codecs
 import re
+from collections.abc import Iterable
 
-from nnconvert._errors import UnreadableError
+from nnconvert._errors import UnreadableError, blaming
 from nnconvert._formats import torch7
 from nnconvert._model.source import Source
 
@@ -21,7 +22,7 @@ _CAFFE_LAYERS = rb"\x0bConvolution|\x0cInnerProduct|\x05Input|\x04Data"
 _SEARCHED_BYTES = 1 << 14
 
 # The first pattern that fits the start of the file decides.
-_SIGNATURES = (
+_FAILED_DOWNLOADS = (
     (_TEXT_START + rb"version https://(git-lfs|hawser)", "a Git LFS pointer, not the model", "Run `git lfs pull`."),
     (rb"(\.\./)*\.git/annex/|/annex/objects/", "a git-annex pointer, not the model", "Run `git annex get`."),
     (rb"(\.\./)+blobs/[0-9a-f]+$", "a link that was copied as text, not the model", "Copy the file that it names."),
@@ -29,6 +30,8 @@ _SIGNATURES = (
     (_TEXT_START + rb"(<\?xml[^>]*>\s*)?(?i:<(%b))" % _HTML_TAGS, "an HTML web page", _DOWNLOAD),
     (_TEXT_START + rb'\{.{0,200}"(?i:errors?|message|detail|code|status)"', "a server's JSON error message", _DOWNLOAD),
     (rb"HTTP/\d", "a server's reply with its HTTP headers", _DOWNLOAD),
+)
+_OTHER_FILES = (
     (_TEXT_START + rb"(\{\s*[\"}]|\[\s*[\"{\[])", "JSON text (a config?), with no weights", _NAME_THE_MODEL),
     (rb"\x89HDF\r\n", "an HDF5 file, as Keras writes", _TENSORFLOW),
     (rb"....TFL3", "a TensorFlow Lite (TFLite) model", _TENSORFLOW),
@@ -76,17 +79,32 @@ def read(source: Source) -> None:
     is_utf16 = start.startswith(codecs.BOM_UTF16_LE)  # as PowerShell's > saves anything
     if is_utf16:
         start = start.decode("utf-16", "replace").encode()
-    for pattern, what, advice in _SIGNATURES:
-        if re.match(pattern, start, re.DOTALL):
-            raise UnreadableError(f"this is {what}. {advice}")
+    _refuse_by_start(start, _FAILED_DOWNLOADS + _OTHER_FILES)
     is_table = source.size >= 8 and source.read(source.size - 8, 8) == _TENSORFLOW_TABLE_END
     if is_table or re.search(r"\.data-\d+-of-\d+$", source.shown_as.name):  # the data part has no mark but its name
         raise UnreadableError(f"this is part of a TensorFlow checkpoint. {_TENSORFLOW}")
-    if not re.search(rb"[\0-\x08\x0e-\x1a]", start) and not torch7.is_text(source):
+    if _is_text(start) and not torch7.is_text(source):
         line = start.decode(errors="replace").strip().partition("\n")[0].strip()[:60]
         raise UnreadableError(f"this is a text file, not a model: it starts {line!r}. {_NAME_THE_MODEL}")
     if is_utf16:
         raise UnreadableError(f"this is a binary file that was damaged by being saved as UTF-16 text. {_DOWNLOAD}")
+
+
+def refuse_failed_download(source: Source) -> None:
+    """For a side file of raw values, where any bytes would pass for weights."""
+    if _is_text(source.head):
+        with blaming(source.shown_as):
+            _refuse_by_start(source.head, _FAILED_DOWNLOADS)
+
+
+def _is_text(start: bytes) -> bool:
+    return not re.search(rb"[\0-\x08\x0e-\x1a]", start)
+
+
+def _refuse_by_start(start: bytes, signatures: Iterable[tuple[bytes, str, str]]) -> None:
+    for pattern, what, advice in signatures:
+        if re.match(pattern, start, re.DOTALL):
+            raise UnreadableError(f"this is {what}. {advice}")
 
 
 def refuse_foreign_folder(names: list[str]) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from nnconvert import _limits
 from nnconvert._errors import damaged
+from nnconvert._formats.foreign import refuse_failed_download
 from nnconvert._formats.neighbours import neighbour
 from nnconvert._formats.pytorch.sparse import sparse_tensor
 from nnconvert._formats.wire import Message
@@ -107,5 +108,7 @@ class TensorReader:
         with suppress(OSError):  # a name too long for this system
             path = neighbour(self._source.shown_as.parent, location)
             if path.is_file():
-                return Source(path)
+                source = Source(path)
+                refuse_failed_download(source)
+                return source
         return None

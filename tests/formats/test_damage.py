@@ -2,6 +2,7 @@ import pickle
 import zipfile
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -49,6 +50,17 @@ def test_a_download_that_stopped_in_reserved_space_is_named(path):
     assert open_checkpoint(path).contents.notes == []
     zero_second_half(path)
     assert "incomplete download" in open_checkpoint(path).contents.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"), [("version https://git-lfs.github.com/spec/v1", "LFS"), ("<html>Not found</html>", "HTML")]
+)
+def test_a_failed_download_never_passes_for_external_data(path, text, words):
+    graph = onnx.helper.make_graph([], "net", [], [], [onnx.numpy_helper.from_array(np.ones(2, "float32"), "w")])
+    onnx.save(onnx.helper.make_model(graph), path, save_as_external_data=True, size_threshold=0, location="side")
+    path.with_name("side").write_text(text)
+    with pytest.raises(UnreadableError, match=f"side: .*{words}"):
+        open_checkpoint(path)
 
 
 def test_a_second_save_to_one_file_gets_a_note(path):

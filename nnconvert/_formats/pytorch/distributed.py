@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError, UnsupportedError, blaming, damaged
+from nnconvert._formats.foreign import refuse_failed_download
 from nnconvert._formats.neighbours import neighbour
 from nnconvert._formats.pytorch.archive import Archive
 from nnconvert._formats.pytorch.objects import Objects
@@ -68,6 +69,7 @@ def _range(index: Source, info: dict[str, Any], shards: dict[str, Source]) -> _R
         if not path.is_file():
             raise UnreadableError(f"its shard {name} is missing. Copy every rank's files into the folder.")
         shards[name] = Source(path, index.shown_as.parent / name)
+        refuse_failed_download(shards[name])
         if not shards[name].head.startswith(LOCAL_MAGIC) and shards[name].size:
             raise UnreadableError(
                 f"its shard {name} is damaged, or was not saved in the default way. Convert it with dcp_to_torch_save."
