@@ -96,7 +96,8 @@ def _finding(finding: Finding) -> Iterator[Line]:
     if sum(map(cell_width, title)) + len(finding.message) < screen_width():
         yield [*title, f" {finding.message}"]
     else:
-        yield from (title, *_wrapped(finding.message))
+        yield title
+        yield from _wrapped(finding.message)
 
 
 def _summary(result: Scaling, hidden: int) -> Line:

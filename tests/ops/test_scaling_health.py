@@ -90,6 +90,22 @@ def test_one_outlier_among_three_does_not_accuse_the_others(check, factor):
     assert [finding.tensor for finding in check(state).findings] == ["b.weight"]
 
 
+SMALL_NETS = {
+    "two layers": lambda: [nn.Linear(8, 16), nn.Linear(16, 4)],
+    "one input and one output": lambda: [nn.Linear(1, 16), nn.Linear(16, 16), nn.Linear(16, 1)],
+    "a wide head": lambda: [nn.Conv2d(3, 8, 3), nn.Conv2d(8, 16, 3), nn.Linear(4096, 10)],
+}
+
+
+@pytest.mark.parametrize("net", SMALL_NETS)
+@pytest.mark.parametrize("factor", [100, 0.001, 0])
+def test_a_damaged_layer_of_a_small_net_is_named_alone(check, net, factor):
+    state = nn.Sequential(*SMALL_NETS[net]()).state_dict()
+    assert check(state).findings == []
+    for name in (name for name in state if name.endswith("weight")):
+        assert [finding.tensor for finding in check(state | {name: state[name] * factor}).findings] == [name]
+
+
 def test_a_lone_matrix_is_held_against_kaiming(check):
     [finding] = check({"anything": torch.full((4, 200), 50.0)}).findings
     assert "about 500x larger than Kaiming" in finding.message
@@ -145,6 +161,7 @@ HEALTHY = {
     "pruned with masks": lambda: pruned(False),
     "an unnamed, tied embedding": lambda: language_model().state_dict(),
     "an embedding known by its class": language_model,
+    "a norm of one number": lambda: nn.Sequential(nn.LayerNorm(())),
     "masks, tables and float8": with_tables,
 }
 

@@ -30,8 +30,8 @@ def mlp():
     return nn.Sequential(nn.Linear(2, 3), nn.ReLU(), nn.Linear(3, 4))
 
 
-def stepped(model, groups):
-    optimizer = torch.optim.Adam(groups)
+def stepped(model, groups, kind=torch.optim.Adam):
+    optimizer = kind(groups)
     sum(parameter.sum() for parameter in model.parameters()).backward()
     optimizer.step()
     return optimizer
@@ -64,6 +64,21 @@ def test_momentum_shapes_prove_names(check):
     result = check({"model": model.state_dict(), "optimizers": [two_rates(model).state_dict()]})
     assert [group.names for group in result.groups] == [["2.weight", "2.bias"], ["0.weight", "0.bias"]]
     assert scales(result) == {"0": (0.25, 0.25), "2": (1, 1)}
+
+
+@pytest.mark.parametrize("kind", [torch.optim.NAdam, torch.optim.ASGD])
+def test_frozen_parameters_and_further_state_leave_no_doubt(check, kind):
+    model = mlp()
+    model[0].requires_grad_(False)
+    optimizer = stepped(model, model[2].parameters(), kind)
+    assert check({"model": model, "optimizer": optimizer.state_dict()}).groups[0].names == ["2.weight", "2.bias"]
+
+
+@pytest.mark.parametrize(("twin", "is_named"), [("teacher", False), ("model_ema", True)])
+def test_an_optimizer_may_belong_to_a_twin(check, twin, is_named):
+    model = mlp()
+    result = check({"model": model.state_dict(), twin: mlp().state_dict(), "optimizer": two_rates(model).state_dict()})
+    assert (result.groups[0].names is not None) == is_named
 
 
 @pytest.mark.parametrize("seed", range(20))

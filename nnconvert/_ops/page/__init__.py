@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-from collections.abc import Iterable
 from importlib.resources import files
 from itertools import islice
 from pathlib import Path
@@ -14,12 +13,12 @@ from markupsafe import Markup
 from nnconvert import __version__
 from nnconvert._formats.output import staged_file
 from nnconvert._model.checkpoint import Checkpoint
+from nnconvert._model.names import naturally_sorted
 from nnconvert._ops.page.charts import BAR_HEIGHT, BINS, histogram
 from nnconvert._ops.page.depth import depth_chart
 from nnconvert._ops.page.filters import first_filters
 from nnconvert._ops.page.losses import loss_curves
 from nnconvert._ops.page.tree import Row, build_tree
-from nnconvert._ops.pairing.names import natural_order, tokens
 from nnconvert._ops.progress import Meter, Progress
 from nnconvert._ops.scaling import assess
 from nnconvert._ops.scaling.rates import number_text
@@ -56,7 +55,7 @@ def _content(checkpoint: Checkpoint, inspection: "Inspection", progress: Progres
     commonest = next(iter(inspection.dtypes), None)
     names = [tensor.name for tensor in inspection.tensors if tensor.dtype == commonest]
     is_sorted = names == sorted(names) or "safetensors" in checkpoint.format
-    in_order = _by_name_and_number if is_sorted else list[str]
+    in_order = naturally_sorted if is_sorted else list[str]
     weights = {weight.name: weight for weight in classify(checkpoint, statistics)}
     layers = [weights[name] for name in in_order(weights)]
     shown = set(islice(dict.fromkeys([*flagged, *in_order(checkpoint.tensors)]), _MOST_TENSORS))
@@ -75,10 +74,6 @@ def _content(checkpoint: Checkpoint, inspection: "Inspection", progress: Progres
         "tree": build_tree(inspection.modules, rows, in_order),
         "left_out": len(inspection.tensors) - len(rows),
     }
-
-
-def _by_name_and_number(names: Iterable[str]) -> list[str]:
-    return sorted(names, key=lambda name: natural_order(tokens(name)))
 
 
 def _rows(

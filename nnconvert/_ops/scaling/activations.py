@@ -88,7 +88,8 @@ def _gain(output: Statistics, source: Statistics | None) -> float | None:
 
 def _judge(layers: list[Activation], arrays: dict[str, Array]) -> tuple[list[Finding], list[str]]:
     """What follows the first broken layer says nothing. Growth through depth is healthy, and gets a note at most."""
-    findings, notes = [], []
+    findings: list[Finding] = []
+    notes: list[str] = []
     for layer in layers:
         found = layer.statistics
         may_be_mask = layer.gain is None and layer is not layers[-1]  # which is minus infinity on purpose

@@ -23,6 +23,8 @@ class Range(NamedTuple):
 
 _AGAINST_PEERS = Range(1 / 15, 15)
 _AGAINST_MODEL = Range(1 / 50, 20)
+# A layer with many more inputs than the others starts out so much smaller that only its K stands far out.
+_AGAINST_MODEL_BY_K, _LEAST_RATIO_BY_K = Range(0, 50), 3
 _AGAINST_KAIMING = Range(0.01, 100)
 _AGAINST_GAINS = Range(1 / 50, 50)
 _EMBEDDING_RMS = Range(0.001, 100)
@@ -47,7 +49,8 @@ class Health(NamedTuple):
 def examine(weights: list[Weight]) -> Health:
     """Errors come first; otherwise findings are in the order of the tensors."""
     model = _Model(weights)
-    findings, zero_at_start, pruned = [], [], []
+    findings: list[Finding] = []
+    zero_at_start, pruned = [], []
     for weight in weights:
         findings += _bad_values(weight)
         if weight.role not in ("matrix", "adapter", "embedding", "gain"):
@@ -86,8 +89,8 @@ def _bad_values(weight: Weight) -> Iterator[Finding]:
 
 
 def _dead_rows(weight: Weight) -> str | None:
-    dead, rows = weight.statistics.dead_rows or 0, weight.tensor.shape[0]
-    if weight.role == "matrix" and dead > _MOST_DEAD_ROWS * rows:
+    dead = weight.statistics.dead_rows
+    if weight.role == "matrix" and dead and dead > _MOST_DEAD_ROWS * (rows := weight.tensor.shape[0]):
         return f"{dead:,} of {rows:,} output channels are dead: below a thousandth of the layer's scale"
     return None
 
@@ -99,9 +102,9 @@ class _Crowd:
         self._values = sorted(values)
         self.others = len(self._values) - 1
 
-    def ratio(self, value: float) -> float:
+    def ratio(self, value: float, least_others: int = 2) -> float:
         """Of two middle values the nearer one counts, so that one outlier among three cannot accuse the other two."""
-        if self.others < 2:
+        if self.others < least_others:
             return 1.0
         middles = [
             self._values[place + (value <= self._values[place])] for place in ((self.others - 1) // 2, self.others // 2)
@@ -159,10 +162,15 @@ class _Model:
         else:
             peers = self._peers[weight.family]
             yield peers.ratio(weight.scale), _AGAINST_PEERS, f"the same layer in {peers.others:,} other blocks"
-        if weight.role == "matrix":
-            if not _AGAINST_MODEL.holds(self._kaimings.ratio(weight.kaiming)):
-                yield self._scales.ratio(weight.scale), _AGAINST_MODEL, "this model's typical layer"
-            yield weight.kaiming, _AGAINST_KAIMING, "Kaiming's initialisation of such a layer"
+        if weight.role != "matrix":
+            return
+        if not _AGAINST_MODEL.holds(self._kaimings.ratio(weight.kaiming)):
+            yield self._scales.ratio(weight.scale), _AGAINST_MODEL, "this model's typical layer"
+        by_k = self._kaimings.ratio(weight.kaiming, least_others=1)
+        is_the_odd_one = weight.kaiming > math.sqrt(by_k)  # it is further from Kaiming's than the others are
+        if is_the_odd_one and self._scales.ratio(weight.scale, least_others=1) > _LEAST_RATIO_BY_K:
+            yield by_k, _AGAINST_MODEL_BY_K, "is typical in this model for its number of inputs"
+        yield weight.kaiming, _AGAINST_KAIMING, "Kaiming's initialisation of such a layer"
 
 
 def times_text(ratio: float) -> str:

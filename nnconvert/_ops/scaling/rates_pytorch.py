@@ -6,9 +6,9 @@ from typing import Any
 
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.module import join
+from nnconvert._model.names import without_wrappers
 from nnconvert._model.tensor import Shape, Tensor, find_ties
 from nnconvert._model.walk import members
-from nnconvert._ops.pairing.names import without_wrappers
 from nnconvert._ops.scaling.rates import Group, Rates, number
 from nnconvert._wording import plural
 
@@ -24,9 +24,9 @@ def optimizer_rates(checkpoint: Checkpoint, optimizers: dict[str, Table]) -> Ite
     for key, optimizer in optimizers.items():
         tables = [members(group) for group in members(optimizer["param_groups"]).values()]
         names = [_stated_names(table, by_place) for table in tables]
-        # Of several optimizers, one may train another model of the same shapes.
-        if None in names and len(optimizers) == 1:
-            shapes = {name: t.shape for name, t in first_names.items() if _may_be_trained(checkpoint, name)}
+        if None in names and len(optimizers) == 1 and not _has_twin(checkpoint, key):
+            trained = (name for name, tensor in first_names.items() if tensor.requires_grad is not False)
+            shapes = {name: first_names[name].shape for name in trained if _may_be_trained(checkpoint, name)}
             proved = _names_by_shape(tables, members(optimizer.get("state")), shapes)
             names = [stated or inferred for stated, inferred in zip(names, proved, strict=True)]
         groups = [
@@ -48,11 +48,17 @@ def frozen_rates(checkpoint: Checkpoint) -> Iterator[Rates]:
         yield Rates(False, reason, tensors=dict.fromkeys(frozen, 0.0))
 
 
+def _has_twin(checkpoint: Checkpoint, optimizer: str) -> bool:
+    """The optimizer may train another model of the same shapes, as may one of several optimizers."""
+    twins = (key for key, count in checkpoint.others.items() if count == len(checkpoint.tensors))
+    return any("ema" not in key.lower() and not f"{optimizer}.".startswith(f"{key}.") for key in twins)
+
+
 def _rates(groups: list[Group], rates: list[float | None], by_plain_name: dict[str, str]) -> Rates:
     distinct = {rate for group, rate in zip(groups, rates, strict=True) if group.size and rate is not None}
     fastest = max(distinct, default=0)
     scales = {
-        by_plain_name[plain]: rate / fastest
+        by_plain_name[plain]: float(f"{rate / fastest:.12g}")  # 0.01 over 0.1 is to be 0.1
         for group, rate in zip(groups, rates, strict=True)
         if rate is not None and fastest
         for plain in map(without_wrappers, group.names or ())
@@ -104,6 +110,7 @@ def _names_by_shape(tables: list[Table], state: Table, shapes: dict[str, Shape])
 def _state_shape(state: Table, parameter: object) -> Shape | None:
     entries = members(state.get(parameter)) if isinstance(parameter, int) else {}
     shapes = {value.shape for name, value in entries.items() if isinstance(value, Tensor) and name != "step"}
+    shapes = shapes - {()} or shapes  # NAdam and ASGD keep further single numbers
     return shapes.pop() if len(shapes) == 1 else None
 
 

@@ -3,7 +3,7 @@
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.walk import members, walk
 from nnconvert._ops.scaling.rates import Rates, number
-from nnconvert._ops.scaling.rates_pytorch import frozen_rates, optimizer_rates
+from nnconvert._ops.scaling.rates_pytorch import Table, frozen_rates, optimizer_rates
 from nnconvert._ops.scaling.rates_torch7 import is_optim_state, optim_rates
 from nnconvert._wording import plural
 
@@ -18,7 +18,7 @@ def recorded_rates(checkpoint: Checkpoint) -> list[Rates]:
     """One entry for each record that was found. Where two give a scale for one tensor, the later one holds."""
     if checkpoint.format == "bigdl-java":
         return [_bigdl_rates(checkpoint)]
-    tables = {}
+    tables: dict[int, tuple[str, Table]] = {}
     for place in walk(checkpoint.contents.root):
         if table := members(place.value):
             # A pickled scheduler holds its optimizer once more.

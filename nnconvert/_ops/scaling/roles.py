@@ -3,10 +3,12 @@
 import math
 import re
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.module import Module, join
+from nnconvert._model.names import without_numbers
 from nnconvert._model.tensor import Shape, Tensor, find_ties
 from nnconvert._ops.pairing.layout import find_layouts
 from nnconvert._ops.statistics import Statistics
@@ -22,11 +24,10 @@ _ADAPTER = re.compile(r"lora|adapter|weight_v$")
 _EMBEDDING = re.compile(r"emb|wte|wpe|shared|lookup|relative_attention_bias")
 _SLOPE = re.compile(r"relu|(^|_)act")
 _EMBEDDING_CLASSES = ("Embedding", "EmbeddingBag", "LookupTable")
-_DIGITS = re.compile(r"\d+")
 _FRESH_EMBEDDING_RMS = (0.8, 1.25)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Weight:
     name: str
     role: Role
@@ -34,16 +35,16 @@ class Weight:
     statistics: Statistics
     bias: Statistics | None
 
-    @property
+    @cached_property
     def family(self) -> tuple[str, Shape]:
         """Equal for the same layer of each repeated block."""
-        return _DIGITS.sub("#", self.name), self.tensor.shape
+        return without_numbers(self.name), self.tensor.shape
 
     @property
     def is_zero(self) -> bool:
         return self.statistics.zeros == self.statistics.count
 
-    @property
+    @cached_property
     def scale(self) -> float:
         """The rms of the values other than zero, which pruning hardly moves."""
         kept = self.statistics.count - self.statistics.zeros
@@ -102,12 +103,14 @@ def _role(name: str, tensors: dict[str, Tensor], class_name: str, has_usual_name
         if is_gain and is_norm:
             return "gain"
     is_weight = _WEIGHT.search(leaf) or tensor.quantization or not has_usual_names
-    if long_axes < 2 or not is_weight or _COMPANION.search(leaf):
+    bias = tensors.get(_sibling(name, "bias"))
+    is_thin_layer = long_axes == 1 and len(tensor.shape) > 1 and bias is not None and bias.shape == tensor.shape[:1]
+    if not (long_axes > 1 or is_thin_layer) or not is_weight or _COMPANION.search(leaf):
         return "other"
     is_float8 = tensor.dtype.name.startswith("float8")  # usually stored beside a scale of its own
     if is_float8 or _ADAPTER.search(name.lower()):
         return "adapter"
-    is_table = len(tensor.shape) == 2 and _sibling(name, "bias") not in tensors
+    is_table = len(tensor.shape) == 2 and bias is None
     return "embedding" if class_name in _EMBEDDING_CLASSES or (is_table and _EMBEDDING.search(layer)) else "matrix"
 
 
