@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from nnconvert._cli.terminal import Line, Styled, cell_width, screen_width
+from nnconvert._model.names import without_numbers
 from nnconvert._ops.copy.report import Copied, CopyReport, Kept
 from nnconvert._ops.pairing.layers import grouped, layer_name
 from nnconvert._wording import listing, plural
@@ -43,7 +44,9 @@ def _paired(copied: list[Copied], in_full: bool) -> list[list[Line]]:
         rows = [row for row in rows if row[2] != "name"]
         plain = len(layers) - len(rows)
     items: list[list[Line]] = []
-    for group in grouped(rows, lambda row: row if in_full else (_folded(row[0]), _folded(row[1]), row[2])).values():
+    for group in grouped(
+        rows, lambda row: row if in_full else (without_numbers(row[0]), without_numbers(row[1]), row[2])
+    ).values():
         source, target = (_common([row[side] for row in group]) for side in (0, 1))
         method = Styled(f"  {group[0][2]}{_times(len(group))}", "dim")
         origin = "" if source == target else f" <- {source}"
@@ -65,7 +68,7 @@ def _kept(kept: list[Kept], in_full: bool) -> list[list[Line]]:
     layers = grouped(kept, lambda tensor: layer_name(tensor.name))
     rows = {name if len(tensors) > 1 else tensors[0].name: _main_reason(tensors) for name, tensors in layers.items()}
     items: list[list[Line]] = []
-    for names in grouped(rows, lambda name: name if in_full else (_folded(name), rows[name].why)).values():
+    for names in grouped(rows, lambda name: name if in_full else (without_numbers(name), rows[name].why)).values():
         first = rows[names[0]]
         label = Styled(_common(names) + _times(len(names)), "yellow")
         fits = cell_width(label) + cell_width(first.why) + 4 <= screen_width()
@@ -83,7 +86,7 @@ def _unused(report: CopyReport, layers: list[str], in_full: bool) -> list[list[L
     partly_used = {layer_name(pair.from_) for pair in report.copied}
     names = [name for name in layers if name not in partly_used]
     names += [name for name in report.unused if layer_name(name) in partly_used]
-    groups = grouped(names, lambda name: name if in_full else _folded(name)).values()
+    groups = grouped(names, lambda name: name if in_full else without_numbers(name)).values()
     return [[f"  {_common(group)}{_times(len(group))}"] for group in groups]
 
 
@@ -95,10 +98,6 @@ def _summary(report: CopyReport) -> Line:
     details = "; ".join(", ".join(f"{n:,} {what}" for what, n in part.items()) for part in (counts, changes) if part)
     total = plural(len(report.copied) + len(report.kept), "tensor")
     return [Styled(f"{len(report.copied):,} of {total} paired", "bold"), f": {details}" if details else ""]
-
-
-def _folded(name: str) -> str:
-    return re.sub(r"[0-9]+", "*", name)
 
 
 def _common(names: list[str]) -> str:

@@ -55,6 +55,14 @@ def test_an_onnx_model_computes_what_the_source_does(storage, tmp_path):
     np.testing.assert_allclose(result, source(sample).detach(), atol=5e-3)
 
 
+def test_weights_that_were_taken_from_an_onnx_model_go_back_as_they_are(tmp_path):
+    onnx_mlp("raw")
+    copy(saved(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), "src.pth"), "dst.onnx", "filled.onnx")
+    export("filled.onnx", "weights.safetensors")
+    copy("weights.safetensors", "dst.onnx", "again.onnx")
+    assert (tmp_path / "again.onnx").read_bytes() == (tmp_path / "filled.onnx").read_bytes()
+
+
 def test_an_exported_graph_keeps_its_settings_and_takes_its_slopes():
     source, target = (nn.Sequential(nn.Conv2d(2, 3, 1), nn.PReLU(3), nn.Upsample(scale_factor=2.0)) for _ in range(2))
     nn.init.normal_(source[1].weight)

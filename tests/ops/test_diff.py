@@ -96,6 +96,21 @@ def test_renames_are_found_by_content_through_casts_and_renumbering(compare):
     }
 
 
+def test_equal_biases_follow_their_weights_and_prove_nothing_alone(compare):
+    def layers(**weights):
+        return {name: {"weight": weight, "bias": torch.zeros(3)} for name, weight in weights.items()}
+
+    w = torch.randn(4, 3, 3)
+    found = compare(layers(a=w[0], b=w[1], head=w[2]), layers(x=w[1], y=w[0], new=w[3]))
+    assert [found[f"{name}.bias"].other_name for name in ("a", "b", "head")] == ["y.bias", "x.bias", None]
+
+
+def test_old_names_of_a_norm_are_a_rename(compare):
+    gain, shift = torch.randn(2, 3)
+    found = compare({"n.gamma": gain, "n.beta": shift}, {"n.weight": gain, "n.bias": shift + 1})
+    assert [tensor.status for tensor in found.values()] == ["renamed", "changed"]
+
+
 def test_a_copy_into_another_frameworks_layouts_is_all_renames(tmp_path):
     source = Case("bigdl/dilated-and-full-conv").file
     target = nn.ModuleDict({"down": nn.Conv2d(2, 4, (2, 3)), "up": nn.ConvTranspose2d(4, 6, (4, 3), groups=2)})
@@ -104,10 +119,13 @@ def test_a_copy_into_another_frameworks_layouts_is_all_renames(tmp_path):
     assert [tensor.status for tensor in diff(source, tmp_path / "out.pth").tensors] == ["renamed"] * 4
 
 
-def test_a_model_equals_its_own_export_whatever_its_layouts(tmp_path):
-    source = Case("bigdl/nhwc-global-pool-weight-file-v2-4").file
-    export(source, tmp_path / "out.safetensors")
-    assert not diff(source, tmp_path / "out.safetensors").differs
+@pytest.mark.parametrize("name", ["bigdl/nhwc-global-pool-weight-file-v2-4", "torch7/temporal-lookup-text-cnn"])
+def test_a_model_equals_its_own_export_and_fills_it_unchanged(tmp_path, name):
+    source, exported, filled = Case(name).file, tmp_path / "a.safetensors", tmp_path / "b.safetensors"
+    export(source, exported)
+    assert not diff(source, exported).differs
+    copy(source, exported, filled)
+    assert filled.read_bytes() == exported.read_bytes()
 
 
 def test_a_transposed_square_matrix_is_reshaped_and_not_changed(compare):

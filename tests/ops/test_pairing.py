@@ -8,6 +8,7 @@ import pytest
 
 from nnconvert._model.arrays import from_array
 from nnconvert._model.checkpoint import Checkpoint, Contents
+from nnconvert._model.module import join
 from nnconvert._ops.copy import copy
 from nnconvert._ops.copy.report import CopyRefusedError
 
@@ -20,7 +21,7 @@ def dense(outputs, inputs):
 
 
 def model(layers):
-    shapes = {f"{name}.{leaf}": shape for name, leaves in layers.items() for leaf, shape in leaves.items()}
+    shapes = {join(name, leaf): shape for name, leaves in layers.items() for leaf, shape in leaves.items()}
     tensors = {name: from_array(np.zeros(shape, np.float32)) for name, shape in shapes.items()}
     return Checkpoint(Path("model"), Contents("safetensors", tensors, []), None, tensors, None)
 
@@ -45,6 +46,28 @@ def test_wrapper_prefixes_are_ignored_on_either_side(wrapped):
     plain, inside = squares("a", "b", "c"), squares(*map(wrapped.format, "abc"))
     assert layer_pairs(inside, plain, by="name") == {name: wrapped.format(name) for name in "abc"}
     assert layer_pairs(plain, inside, by="name") == {wrapped.format(name): name for name in "abc"}
+
+
+@pytest.mark.parametrize("prefix", ["model.", "bert."])
+def test_a_prefix_leaves_tensors_of_the_top_module_too(prefix):
+    source = {prefix + "a": SQUARE, prefix[:-1]: {"token": (4,)}}
+    assert not plan(source, {"a": SQUARE, "": {"token": (4,)}}, by="name").kept
+
+
+def test_two_different_prefixes_are_no_equal_names():
+    assert layer_pairs(squares("encoder.a", "encoder.b"), squares("decoder.a", "decoder.b"), by="name") == {}
+    assert layer_pairs(squares("layers.0", "layers.1", "layers.2"), squares("blocks.0", "blocks.1")) == {}
+    assert layer_pairs(squares("bert.a", "bert.b"), squares("roberta.a")) == {"roberta.a": "bert.a"}
+
+
+def test_a_renamed_list_keeps_its_numbers_under_a_new_head():
+    source, target = {"body.0": SQUARE, "body.2": dense(9, 4)}, {"layers.0": SQUARE, "layers.2": dense(2, 4)}
+    assert layer_pairs(source, target) == {"layers.0": "body.0"}
+
+
+def test_a_tensor_of_the_right_shape_is_a_candidate_whatever_its_layer():
+    report = plan({"": {"w1": (3, 2), "b1": (3,)}}, {"fc": dense(3, 2)})
+    assert {kept.name: kept.candidates for kept in report.kept} == {"fc.weight": ["w1"], "fc.bias": ["b1"]}
 
 
 def test_a_number_never_matches_a_longer_one():
@@ -124,11 +147,12 @@ def test_equal_element_counts_prove_nothing(have, want):
     assert not plan({"a": {"weight": have}}, {"a": {"weight": want}}).copied
 
 
-def test_a_square_matrix_that_nothing_explains_stays_open():
-    transposed = {"h.0.up": {"weight": (4, 8), "bias": (8,)}, "head": SQUARE}
-    usual = {"h.0.up": dense(8, 4), "head": SQUARE}
-    assert "head" not in layer_pairs(transposed, usual)
-    assert "head" in layer_pairs(transposed, usual, permute={"head.weight": (0, 1)})
+@pytest.mark.parametrize("top", ["", "gpt2."])
+def test_a_square_matrix_that_nothing_explains_stays_open(top):
+    transposed = {f"{top}h.0.up": {"weight": (4, 8), "bias": (8,)}, f"{top}head": SQUARE}
+    usual = {f"{top}h.0.up": dense(8, 4), f"{top}head": SQUARE}
+    assert f"{top}head" not in layer_pairs(transposed, usual)
+    assert f"{top}head" in layer_pairs(transposed, usual, permute={"*head.weight": (0, 1)})
     assert not plan(transposed, transposed).kept
 
 
@@ -141,6 +165,7 @@ def test_position_follows_numbers_and_roles_whatever_the_file_sorted():
 
 def test_position_keeps_a_files_order_that_only_happens_to_be_sorted():
     assert layer_pairs(squares("1", "fc"), squares("y", "x"), by="position") == {"y": "1", "x": "fc"}
+    assert layer_pairs(squares("Stem", "head"), squares("y", "x"), by="position") == {"y": "Stem", "x": "head"}
 
 
 def test_position_stops_where_the_orders_part():

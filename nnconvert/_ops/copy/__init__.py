@@ -59,7 +59,7 @@ def copy(
     notes: list[str] = []
     to = weights_format(target, out, to, notes)
     inputs = [*source.contents.files, *target.contents.files]
-    sources, targets = weights_of(source, new_names(source.tensors, (), rename or {}, notes)), weights_of(target)
+    sources, targets = weights_of(source, target, new_names(source.tensors, (), rename or {}, notes))
     globs = [transpose] if isinstance(transpose, str) else transpose
     set_axes(sources, targets, {**dict.fromkeys(globs, (1, 0)), **(permute or {})})
     plan = Plan(sources, targets)
@@ -110,7 +110,7 @@ def _pair(plan: Plan, by: str) -> None:
     if by == "position":
         plan.pair_by_position()
         return
-    plan.pair_by_name(mind_numbering=by == "auto")
+    plan.pair_by_name(strictly=by == "name")
     if by == "auto":
         plan.pair_by_structure()
 

@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from nnconvert._model.names import in_model_order
 from nnconvert._model.tensor import Shape, find_ties
-from nnconvert._ops.pairing.layers import ROLES, Layer, layers_of
-from nnconvert._ops.pairing.names import comparable_names, in_model_order, renumbered
-from nnconvert._ops.pairing.structure import match_layers, nearest_candidates
+from nnconvert._ops.pairing.layers import ROLES, Layer, grouped, layers_of
+from nnconvert._ops.pairing.names import comparable_names, renumbered
+from nnconvert._ops.pairing.structure import MOST_CANDIDATES, match_layers, nearest_candidates
 from nnconvert._ops.pairing.weights import Weight, shape_misfit
 
 # In trials, different networks shared up to a third of their layers by chance, and true pairs over 80%.
@@ -28,8 +29,8 @@ class Plan:
         self.closed: set[Weight] = set()  # targets that the map has had its say about
         self._namesakes: set[Weight] = set()  # on both sides, whether they fit or not
         self._untrusted: dict[Layer, list[Layer]] = {}
-        self._source_layers = layers_of(weight for weight in sources if not weight.is_constant)
-        self._target_layers = layers_of(weight for weight in targets if not weight.is_constant)
+        self.source_layers = layers_of(weight for weight in sources if not weight.is_constant)
+        self.target_layers = layers_of(weight for weight in targets if not weight.is_constant)
 
     def unused(self) -> list[Weight]:
         used = {pair.source for pair in self.pairs.values()}
@@ -48,10 +49,11 @@ class Plan:
                 self.pairs[pair.target] = pair
         return culprit is None
 
-    def pair_by_name(self, *, mind_numbering: bool) -> None:
+    def pair_by_name(self, *, strictly: bool) -> None:
+        """`strictly` takes names at their word: it neither doubts their numbers nor swaps one prefix for another."""
         sources, targets = ({w.alias: w for w in side} for side in (self.sources, self.targets))
-        first, second = comparable_names(sources, targets)
-        doubtful = renumbered(first, second) if mind_numbering else set()
+        first, second = comparable_names(sources, targets, strictly=strictly)
+        doubtful = set() if strictly else renumbered(first, second)
         unused = set(self.unused())
         pairs = {}
         for name in first.keys() & second.keys():
@@ -63,7 +65,7 @@ class Plan:
             else:
                 pairs[target] = Pair(source, target, "name")
                 self._namesakes |= {source, target}
-        for layer in self._target_layers:
+        for layer in self.target_layers:
             self.add([pairs[target] for target in layer.weights.values() if target in pairs])
         for target, pair in pairs.items():  # a lone number in a graph may be a trained scale
             if target.is_constant and target.tensor.numel == 1 and not target.is_whole_numbers:
@@ -71,19 +73,21 @@ class Plan:
 
     def pair_by_structure(self) -> None:
         sources, targets = self._open_layers()
-        ways = {x: {self.pairs[w].how for w in x.weights.values() if w in self.pairs} for x in self._target_layers}
+        if not (sources and targets):
+            return
+        ways = {x: {self.pairs[w].how for w in x.weights.values() if w in self.pairs} for x in self.target_layers}
         named = [layer for layer, how in ways.items() if "name" in how]
         if 2 * len(named) > len(ways):  # the same naming, so a namesake that does not fit is a layer that was changed
             sources, targets = (_without(side, self._namesakes) for side in (sources, targets))
         found = match_layers(sources, targets, named)
         # One side may list a tied layer twice and the other once, so what is left gets a second chance without repeats.
-        source_repeats, target_repeats = _repeats(self._source_layers), _repeats(self._target_layers)
+        source_repeats, target_repeats = _repeats(self.source_layers), _repeats(self.target_layers)
         if source_repeats or target_repeats:
             taken = {*source_repeats, *target_repeats, *found, *found.values()}
             sources, targets = ([layer for layer in side if layer not in taken] for side in (sources, targets))
             found |= match_layers(sources, targets, named)
         covered = {*(layer for layer, how in ways.items() if how), *found, *target_repeats}
-        coverage = len(covered) / max(len(self._target_layers), 1)
+        coverage = len(covered) / max(len(self.target_layers), 1)
         for target, source in found.items():
             if coverage >= _LEAST_COVERAGE or source.name == target.name:
                 self.add(_layer_pairs(source, target, "name" if source.name == target.name else "structure"))
@@ -107,17 +111,17 @@ class Plan:
 
     def candidates(self) -> dict[Weight, list[str]]:
         """For each open tensor, those of SRC that it could be."""
-        layers = nearest_candidates(*self._open_layers()) | self._untrusted
-        return {
-            target: [source.weights[role].name for source in sources if role in source.weights]
-            for layer, sources in layers.items()
-            for role, target in layer.weights.items()
-        }
+        by_shape = grouped(self.unused(), lambda source: source.layout.shape)
+        found = {w: by_shape.get(w.layout.shape, [])[:MOST_CANDIDATES] for w in self.targets if self._is_open(w)}
+        for layer, sources in (nearest_candidates(*self._open_layers()) | self._untrusted).items():
+            for role, target in layer.weights.items():
+                found[target] = [source.weights[role] for source in sources if role in source.weights]
+        return {target: [source.name for source in sources] for target, sources in found.items()}
 
     def _pair_counters(self) -> None:
         """They take no position, as older models lack them, and follow their layer's running mean."""
-        owners = {layer.weights.get("running_mean"): layer for layer in self._source_layers}
-        for layer in self._target_layers:
+        owners = {layer.weights.get("running_mean"): layer for layer in self.source_layers}
+        for layer in self.target_layers:
             mean = layer.weights.get("running_mean")
             if mean in self.pairs and (source := owners.get(self.pairs[mean].source)):
                 self.add(pair for pair in _layer_pairs(source, layer, "position") if self._is_open(pair.target))
@@ -128,8 +132,8 @@ class Plan:
     def _open_layers(self) -> tuple[list[Layer], list[Layer]]:
         unused = set(self.unused())
         return (
-            [layer for layer in self._source_layers if unused.issuperset(layer.weights.values())],
-            [layer for layer in self._target_layers if all(map(self._is_open, layer.weights.values()))],
+            [layer for layer in self.source_layers if unused.issuperset(layer.weights.values())],
+            [layer for layer in self.target_layers if all(map(self._is_open, layer.weights.values()))],
         )
 
 

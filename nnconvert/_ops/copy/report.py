@@ -11,7 +11,6 @@ from nnconvert._model.module import join
 from nnconvert._model.selection import select
 from nnconvert._ops.copy.plan import Plan
 from nnconvert._ops.copy.sharing import overlapping
-from nnconvert._ops.pairing.layers import layers_of
 from nnconvert._wording import listing, shape_text
 
 _FOLLOWS_THE_WEIGHTS = re.compile(r"opt|ema|swa|av(era)?g|shadow|momentum|state", re.IGNORECASE)
@@ -51,10 +50,9 @@ class CopyRefusedError(UsageError):
 
 
 def kept_tensors(plan: Plan, filled: Collection[str]) -> Iterator[Kept]:
-    candidates = plan.candidates()
-    for target in plan.targets:
-        if target.name in filled:
-            continue
+    unfilled = [target for target in plan.targets if target.name not in filled]
+    candidates = plan.candidates() if unfilled else {}
+    for target in unfilled:
         found = candidates.get(target, [])
         if target.is_constant or target.is_counter:
             why = "it only counts batches" if target.is_counter else "it is a constant of the graph"
@@ -71,7 +69,7 @@ def kept_tensors(plan: Plan, filled: Collection[str]) -> Iterator[Kept]:
 
 def plan_notes(plan: Plan) -> Iterator[str]:
     unused = set(plan.unused())
-    layers = [[w for w in layer.weights.values() if not w.is_counter] for layer in layers_of(plan.sources)]
+    layers = [[w for w in layer.weights.values() if not w.is_counter] for layer in plan.source_layers]
     if dropped := [w.name for layer in layers if not unused.issuperset(layer) for w in layer if w in unused]:
         yield f"DST has no place for {listing(dropped, 3)}, so the copied layers may compute something else"
     orders = (pair.axes or pair.source.axes or pair.target.axes or () for pair in plan.pairs.values())

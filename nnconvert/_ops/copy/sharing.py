@@ -27,7 +27,7 @@ def find_sharing(tensors: Tensors, values: Tensors) -> Sharing:
         first = tensors[names[0]]
         if not written:
             continue
-        if first.span == first.numel and all(tensors[name].place == first.place for name in names):
+        if not _has_gaps_or_repeats(first) and all(tensors[name].place == first.place for name in names):
             _fill_tied(names, written, values, sharing)
         else:
             _simulate({name: tensors[name] for name in names}, written, values, sharing)
@@ -40,13 +40,17 @@ def overlapping(tensors: Tensors) -> Iterator[list[str]]:
     for names in grouped(stored, lambda name: id(tensors[name].storage)).values():
         groups: list[list[str]] = []
         reach = 0
-        for name in sorted(names, key=lambda name: _byte_range(tensors[name])[0]):
-            start, end = _byte_range(tensors[name])
+        ranges = {name: _byte_range(tensors[name]) for name in names}
+        for name, (start, end) in sorted(ranges.items(), key=lambda item: item[1][0]):
             if start >= reach:
                 groups.append([])
             groups[-1].append(name)
             reach = max(reach, end)
-        yield from (g for g in groups if len(g) > 1 or tensors[g[0]].span != tensors[g[0]].numel)
+        yield from (g for g in groups if len(g) > 1 or _has_gaps_or_repeats(tensors[g[0]]))
+
+
+def _has_gaps_or_repeats(tensor: Tensor) -> bool:
+    return tensor.strides is not None and tensor.span != tensor.numel
 
 
 def _byte_range(tensor: Tensor) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """The `diff` command: what changed between two models, tensor by tensor."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -8,12 +9,12 @@ from functools import partial
 
 from nnconvert._errors import UsageError
 from nnconvert._model.cast import dequantized
+from nnconvert._model.names import without_wrappers
 from nnconvert._model.source import CHUNK_BYTES
 from nnconvert._model.tensor import Shape
 from nnconvert._ops.diff.counterparts import find_counterparts
 from nnconvert._ops.diff.distance import Distance, Tolerance, measure
 from nnconvert._ops.open import Model, as_checkpoint
-from nnconvert._ops.pairing.names import without_wrappers
 from nnconvert._ops.pairing.weights import Weight, adapted, shape_misfit, weights_of
 from nnconvert._ops.progress import Meter, Progress
 from nnconvert._ops.rename import new_names
@@ -59,22 +60,23 @@ def diff(
 
     `rename` changes A's names first, by regular expressions.
     """
-    if not (rtol >= 0 and atol >= 0):
-        raise UsageError("--rtol and --atol take numbers from 0 up, such as 1e-5.")
+    if not (0 <= rtol < math.inf and 0 <= atol < math.inf):
+        raise UsageError("--rtol and --atol take finite numbers from 0 up, such as 1e-5.")
     notes: list[str] = []
     checkpoints = as_checkpoint(a), as_checkpoint(b)
-    first = weights_of(checkpoints[0], new_names(checkpoints[0].tensors, (), rename or {}, notes))
-    second = weights_of(checkpoints[1])
+    names = new_names(checkpoints[0].tensors, (), rename or {}, notes)
+    first, second = weights_of(*checkpoints, names)
     if not (first or second):
         raise UsageError("neither file holds weights, so there is nothing to compare. See inspect for what they hold.")
     pairs = find_counterparts(first, second)
     tolerance = Tolerance(rtol, atol)
     distances = dict(_measure_all(pairs, tolerance, progress))
 
+    statuses = {one: _status(names[one.name], one, other, distances[one], tolerance) for one, other in pairs.items()}
     taken = set(pairs.values())
     buffers = checkpoints[0].buffer_names | checkpoints[1].buffer_names
-    rows = [*((one, pairs.get(one)) for one in first), *((None, other) for other in second if other not in taken)]
-    tensors = [_entry(one, other, distances.get(one) if one else None, tolerance, buffers) for one, other in rows]
+    tensors = [_entry(one, pairs.get(one), statuses.get(one, "removed"), distances.get(one), buffers) for one in first]
+    tensors += [_entry(None, other, "added", None, buffers) for other in second if other not in taken]
     if without_values := [
         one.name for one, other in pairs.items() if None in (one.tensor.storage, other.tensor.storage)
     ]:
@@ -110,14 +112,14 @@ def _measure_pair(one: Weight, other: Weight, tolerance: Tolerance) -> Distance 
 
 
 def _entry(
-    one: Weight | None, other: Weight | None, distance: Distance | None, tolerance: Tolerance, buffers: frozenset[str]
+    one: Weight | None, other: Weight | None, status: str, distance: Distance | None, buffers: frozenset[str]
 ) -> TensorDiff:
     names = [weight.name for weight in (one, other) if weight]
     measured = distance if distance and distance.is_measured else None
     return TensorDiff(
         name=names[0],
         other_name=other.name if other else None,
-        status=_status(one, other, distance, tolerance) if one and other else "removed" if one else "added",
+        status=status,
         relative=measured.relative if measured else None,
         max_abs=measured.max_abs if measured else None,
         is_buffer=not buffers.isdisjoint(names),
@@ -129,11 +131,12 @@ def _entry(
     )
 
 
-def _status(one: Weight, other: Weight, distance: Distance | None, tolerance: Tolerance) -> str:
+def _status(name: str, one: Weight, other: Weight, distance: Distance | None, tolerance: Tolerance) -> str:
+    """`name` is that of `one` after the user's renaming."""
     if distance is None:
         return "reshaped"
     is_equal = distance.is_close or distance.is_cast
-    if is_equal and without_wrappers(one.alias) != without_wrappers(other.alias):
+    if is_equal and without_wrappers(name) != without_wrappers(other.name):
         return "renamed"
     if distance.is_relaid:
         return "reshaped"

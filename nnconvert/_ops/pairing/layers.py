@@ -23,6 +23,11 @@ class Layer:
         return tokens(self.name)
 
     @cached_property
+    def order(self) -> str:
+        """Sorts by words and numbers, whatever separates them."""
+        return " ".join(token if isinstance(token, str) else f"{token:020}" for token in self.tokens)
+
+    @cached_property
     def signature(self) -> Hashable:
         return frozenset(
             (role, weight.layout.shape, weight.is_whole_numbers)
@@ -50,9 +55,9 @@ def layers_of(weights: Iterable[Weight]) -> list[Layer]:
     layers: dict[tuple[str, bool], Layer] = {}
     for weight in sorted(weights, key=lambda weight: weight.is_counter):  # safetensors lists integers first
         name, role = _layer_and_role(weight.alias)
-        if role in layers.setdefault((name, bool(role)), Layer(name)).weights:
-            name, role = weight.alias, ""
-        layers.setdefault((name, bool(role)), Layer(name)).weights[role] = weight
+        if (layer := layers.get((name, bool(role)))) and role in layer.weights:
+            layer, name, role = None, weight.alias, ""
+        (layer or layers.setdefault((name, bool(role)), Layer(name))).weights[role] = weight
     return list(layers.values())
 
 

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from nnconvert._model.module import Module, join
@@ -49,8 +50,13 @@ def inverse(axes: Shape) -> Shape:
 
 
 def _plain_layout(name: str, shape: Shape) -> Layout:
+    return _unmoved(shape, name.endswith("weight"))
+
+
+@lru_cache(maxsize=1024)
+def _unmoved(shape: Shape, is_weight: bool) -> Layout:
     """A 1x1 kernel is a matrix, and a vector is one however it is broadcast. Other axes of 1 tell shapes apart."""
-    if name.endswith("weight"):
+    if is_weight:
         shape = _without_unit_kernel(shape)
     elif sum(size != 1 for size in shape) <= 1:
         shape = (math.prod(shape),)
@@ -112,7 +118,7 @@ def _kernel_layout(layer: Module) -> Layout | None:
     if layer.framework == "bigdl" and layer.type in _GROUPED_CONVOLUTIONS and len(shape) >= 5:
         if _is_channels_last(layer):
             return _permuted(shape[1:], (3, 2, 0, 1)) if shape[0] == 1 else None
-        return _plain_layout("weight", (shape[0] * shape[1], *shape[2:]))
+        return _unmoved((shape[0] * shape[1], *shape[2:]), True)
     is_temporal = layer.type == "TemporalConvolution"
     kernel = [settings.get("kW")] if is_temporal else [settings.get("kH"), settings.get("kW")]
     sizes = [int(size) for size in kernel if isinstance(size, int | float) and 1 <= size <= weight.numel]
@@ -121,7 +127,7 @@ def _kernel_layout(layer: Module) -> Layout | None:
     channels = shape[1] // math.prod(sizes)
     if is_temporal:
         return _permuted((shape[0], *sizes, channels), (0, 2, 1))
-    return _plain_layout("weight", (shape[0], channels, *sizes))
+    return _unmoved((shape[0], channels, *sizes), True)
 
 
 def _is_channels_last(layer: Module) -> bool:

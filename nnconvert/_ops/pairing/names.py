@@ -1,15 +1,20 @@
 """What names prove. Their digits carry order; their words do not."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 from itertools import product
+from typing import NamedTuple
+
+from nnconvert._model.names import without_numbers, without_wrappers
 
 Tokens = tuple[str | int, ...]
 
-_WRAPPERS = frozenset({"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+# What people call the attribute that holds a whole model.
+_HOLDERS = frozenset({"model", "base_model", "net", "network", "backbone"})
 _MOST_PREFIX_STEPS = 5
 _NUMBER = re.compile(r"[0-9]+")
+_NUMBER_STEP = re.compile(r"(?<![^.])[0-9]+(?=\.)")
 _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])")
 # `3x3` is a word, and so is `post_attention`, which is no part of the attention.
 _TOKEN = re.compile(r"([0-9]+x[0-9]+|(?:pre_|post_)?[^\W\d_]+)|([0-9]{1,18})")
@@ -42,71 +47,76 @@ def tokens(name: str) -> Tokens:
     return tuple(_ORDINALS.get(word, word) if word else int(digits) for word, digits in found)
 
 
-def natural_order(name: Tokens) -> list[tuple[str, int]]:
-    return [("", token) if isinstance(token, int) else (token, 0) for token in name]
-
-
-def in_model_order(names: list[str]) -> list[str]:
-    """The file's order, unless its writer sorted the names, which puts 10 before 2."""
-    return sorted(names, key=lambda name: natural_order(tokens(name))) if names == sorted(names) else names
-
-
 def telling_words(name: Tokens) -> set[str]:
     return {_SYNONYMS.get(token, token) for token in name if isinstance(token, str)} - _GENERIC
 
 
 def numbered_block(name: str) -> str | None:
-    """'h.3' for 'h.3.attn.c_proj.weight'."""
-    number = _NUMBER.search(name)
+    """'gpt2.h.3' for 'gpt2.h.3.attn.c_proj.weight', and 'block3' for 'block3.proj.weight'."""
+    number = _NUMBER_STEP.search(name) or _NUMBER.search(name)
     return name[: number.end()] if number else None
 
 
-def without_wrappers(name: str) -> str:
-    *path, leaf = name.split(".")
-    return ".".join([*(step for step in path if step not in _WRAPPERS), leaf])
+class _Shortening(NamedTuple):
+    names: dict[str, str]  # the full names, by what is left of them
+    lost_meaning: bool = False  # a step such as `encoder` is gone, and not only wrappers
+    only_numbers: bool = False  # all that is left of its layers' names
 
 
-def comparable_names(first: Collection[str], second: Collection[str]) -> tuple[dict[str, str], dict[str, str]]:
-    """For each side, its names by what is left of them without the prefixes that keep the two sides apart."""
-    choices = product(_shortenings(first), _shortenings(second))
-    return max(choices, key=lambda sides: len(sides[0].keys() & sides[1].keys()))
+def comparable_names(
+    first: Collection[str], second: Collection[str], *, strictly: bool = False
+) -> tuple[dict[str, str], dict[str, str]]:
+    """For each side, its names by what is left of them without the prefixes that keep the two sides apart.
+
+    One side may lose any prefix. Unless `strictly` both may, as `bert.` against `roberta.`; but where that leaves only
+    numbers, they must all agree.
+    """
+    best: tuple[dict[str, str], dict[str, str]] = ({name: name for name in first}, {name: name for name in second})
+    most = len(best[0].keys() & best[1].keys())
+    if most == min(len(first), len(second)):
+        return best
+    for one, other in product(_shortenings(first), _shortenings(second)):
+        proves_little = (one.only_numbers or other.only_numbers) and one.names.keys() != other.names.keys()
+        if one.lost_meaning and other.lost_meaning and (strictly or proves_little):
+            continue
+        if (shared := len(one.names.keys() & other.names.keys())) > most:
+            best, most = (one.names, other.names), shared
+    return best
 
 
-def _shortenings(names: Collection[str]) -> Iterator[dict[str, str]]:
-    """The names as they are, without wrappers, and then without each further step that most of them start with."""
-    yield {name: name for name in names}
+def _shortenings(names: Collection[str]) -> Iterator[_Shortening]:
+    """The names without wrappers, and then without each further step that most of them start with."""
     short = {without_wrappers(name): name for name in names}
     if len(short) < len(names):
+        yield _Shortening({name: name for name in names})
         return
-    yield short
-    inside = set(short)
+    yield _Shortening(short)
+    inside, lost_meaning = set(short), False
     for _ in range(_MOST_PREFIX_STEPS):
-        split = {name: name.split(".", 1) for name in inside if name.count(".") > 1}
-        starts = Counter(start for start, _ in split.values() if not start.isdigit()).most_common(1)
-        if not starts or starts[0][1] * 2 <= len(names):
+        starts = Counter(name.partition(".")[0] for name in inside if "." in name).most_common(1)
+        if not starts or starts[0][1] * 2 <= len(names) or (start := starts[0][0]).isdigit():
             return
-        rests = {name: rest for name, (start, rest) in split.items() if start == starts[0][0]}
+        rests = {name: name[len(start) + 1 :] for name in inside if name.startswith(f"{start}.")}
         inside = set(rests.values())
+        if start not in _HOLDERS and not any("." in rest for rest in inside):  # `fc.` is a layer
+            return
         # An `encoder.` beside a `decoder.` is no wrapper: it tells twins apart.
         if any(name in inside or name.partition(".")[2] in inside for name in short.keys() - rests.keys()):
             return
         short = {rests.get(name, name): full for name, full in short.items()}
-        yield short
+        lost_meaning |= start not in _HOLDERS
+        yield _Shortening(short, lost_meaning, all(_owner(rest).isdigit() for rest in inside))
 
 
-def renumbered(first: Iterable[str], second: Iterable[str]) -> set[str]:
+def renumbered(first: Collection[str], second: Collection[str]) -> set[str]:
     """Names that may be equal by chance: among those that differ only in digits, each side has some of its own.
 
     `6.weight` of layers 0, 2, 4, 6 is not `6.weight` of layers 0, 3, 6, 9.
     """
-    families: defaultdict[str, tuple[set[str], set[str]]] = defaultdict(lambda: (set(), set()))
-    names = set()
-    for side, side_names in enumerate((first, second)):
-        for name in side_names:
-            names.add(name)
-            families[_NUMBER.sub("#", _owner(name))][side].add(_owner(name))
-    owners = {owner for one, other in families.values() if one - other and other - one for owner in one & other}
-    return {name for name in names if _owner(name) in owners}
+    one, other = ({_owner(name) for name in side} for side in (first, second))
+    families = {without_numbers(owner) for owner in one - other} & {without_numbers(owner) for owner in other - one}
+    owners = {owner for owner in one & other if without_numbers(owner) in families}
+    return {name for name in first if _owner(name) in owners}
 
 
 def _owner(name: str) -> str:

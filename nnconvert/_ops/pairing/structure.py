@@ -5,12 +5,12 @@ from collections.abc import Hashable, Iterable, Iterator
 from itertools import pairwise
 
 from nnconvert._ops.pairing.layers import Layer, grouped
-from nnconvert._ops.pairing.names import natural_order, telling_words
+from nnconvert._ops.pairing.names import telling_words
 
 Family = list[Layer]
 LayerPairs = Iterator[tuple[Layer, Layer]]
 
-_MOST_CANDIDATES = 8
+MOST_CANDIDATES = 8
 _ROUNDS = 4  # a pair can untie others, and real models settle in two or three
 _MOST_TIED_FAMILIES = 64  # their words are compared each with each
 
@@ -64,13 +64,13 @@ def nearest_candidates(sources: list[Layer], targets: list[Layer]) -> dict[Layer
     for one, other in _by_signature(_sorted(sources), _sorted(targets)):
         for index, target in enumerate(other):
             middle = (2 * index + 1) * len(one) // (2 * len(other))
-            first = max(min(middle - _MOST_CANDIDATES // 2, len(one) - _MOST_CANDIDATES), 0)
-            candidates[target] = one[first : first + _MOST_CANDIDATES]
+            first = max(min(middle - MOST_CANDIDATES // 2, len(one) - MOST_CANDIDATES), 0)
+            candidates[target] = one[first : first + MOST_CANDIDATES]
     return candidates
 
 
 def _sorted(layers: Iterable[Layer]) -> list[Layer]:
-    return sorted(layers, key=lambda layer: natural_order(layer.tokens))
+    return sorted(layers, key=lambda layer: layer.order)
 
 
 def _by_signature(sources: list[Layer], targets: list[Layer]) -> Iterator[tuple[list[Layer], list[Layer]]]:

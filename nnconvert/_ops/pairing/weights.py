@@ -36,15 +36,43 @@ class Weight:
         return self.tensor.dtype.kind in ("int", "uint", "bool")
 
 
-def weights_of(checkpoint: Checkpoint, renamed: Mapping[str, str] | None = None) -> list[Weight]:
-    """`renamed` gives some tensors another name to be matched by."""
+Twins = tuple[Weight, Weight]
+
+
+def weights_of(first: Checkpoint, second: Checkpoint, renamed: Mapping[str, str]) -> tuple[list[Weight], list[Weight]]:
+    """`renamed` gives the tensors of `first` the names that they are matched by."""
+    changed = {name: new for name, new in renamed.items() if new != name}
+    ones, others = _weights(first, changed), _weights(second, {})
+    stored = {(other.name, other.tensor.shape): other for other in others}
+    twins = [(a, b) for a in ones if a.name not in changed and (b := stored.get((a.name, a.tensor.shape)))]
+    for one, other in _stored_alike(first, second, twins):
+        one.alias, one.layout = other.alias, other.layout
+    return ones, others
+
+
+def _stored_alike(first: Checkpoint, second: Checkpoint, twins: list[Twins]) -> list[Twins]:
+    """Those of `twins`, which have one name and one shape, whose layouts only seem to differ."""
+    # An export keeps the layouts and loses the classes that explain them, so that some tensor is read in two ways.
+    if _is_bare(first) != _is_bare(second) and any(a.layout.shape != b.layout.shape for a, b in twins):
+        return twins
+    # Outside ONNX, only an export has a name such as `onnx::MatMul_7`.
+    if (first.format == "onnx") != (second.format == "onnx"):
+        return [(a, b) for a, b in twins if not a.name.endswith("weight")]
+    return []
+
+
+def _is_bare(checkpoint: Checkpoint) -> bool:
+    return checkpoint.stored_module is None and checkpoint.format != "onnx"
+
+
+def _weights(checkpoint: Checkpoint, renamed: Mapping[str, str]) -> list[Weight]:
     is_onnx = checkpoint.format == "onnx"
     uses = find_uses(checkpoint) if is_onnx else Uses()
     implied = uses.implied_names | _modern_norm_names(checkpoint.tensors)
     claims = Counter([*implied.values(), *checkpoint.tensors])
     aliases = {name: name for name in checkpoint.tensors}
     aliases |= {name: new for name, new in implied.items() if claims[new] == 1 and name in aliases}
-    aliases |= {name: new for name, new in (renamed or {}).items() if new != name}
+    aliases |= renamed
     # Classes are found under the stored names. Without classes the aliases say more, as a `kernel` renamed does.
     known_as = {name: name for name in aliases} if checkpoint.stored_module else aliases
     layouts = find_layouts(
@@ -97,7 +125,7 @@ def _without_ones(shape: Shape) -> list[int]:
 def _hint(have: Shape, want: Shape) -> str:
     if len(have) == 2 and have == want[::-1]:
         return "; if it is the transpose, add --transpose"
-    return "; to take it as it is, use a map's as-is" if _is_regrouping(have, want) else ""
+    return "; if the values lie in the same order, use a map's as-is" if _is_regrouping(have, want) else ""
 
 
 def _is_regrouping(have: Shape, want: Shape) -> bool:
