@@ -44,8 +44,9 @@ def _weights(inspection: Inspection) -> Iterator[tuple[str, str]]:
         return
     if inspection.key:
         yield "key", inspection.key
+    noun = "parameter" if inspection.parameters == 1 else "parameters"
     buffers = f" + {count_text(inspection.buffers)} in buffers" if inspection.buffers else ""
-    yield "weights", f"{count_text(inspection.parameters)} parameters{buffers}, {plural(len(tensors), 'tensor')}"
+    yield "weights", f"{count_text(inspection.parameters)} {noun}{buffers}, {plural(len(tensors), 'tensor')}"
     dtypes = ", ".join(f"{dtype} {count_text(count)}" for dtype, count in inspection.dtypes.items())
     devices = list(dict.fromkeys(tensor.device for tensor in tensors if tensor.device))
     yield "stored as", dtypes + (f"; on {listing(devices)}" if devices else "")
@@ -83,7 +84,7 @@ def _references(inspection: Inspection) -> list[str]:
 
 
 def _value_text(value: Any) -> str:
-    if isinstance(value, dict) and isinstance(groups := value.get("param_groups"), list):
+    if isinstance(value, dict) and isinstance(groups := value.get("param_groups"), list) and groups:
         rates = dict.fromkeys(_value_text(group.get("lr")) for group in groups if isinstance(group, dict))
         return f"{plural(len(groups), 'group')}, lr {listing(list(rates))}"
     if isinstance(value, dict):

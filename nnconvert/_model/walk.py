@@ -63,7 +63,7 @@ def members(value: object) -> dict[Any, Any]:
         # Some dict subclasses store each entry twice, as an item and as an attribute.
         named = value.items | {name: field for name, field in value.fields.items() if name not in value.items}
         if named or value.elements:
-            return dict(enumerate(value.elements)) | named
+            return dict(enumerate(value.elements or (() if value.items else value.args))) | named
         return dict(enumerate(value.args if value.state is None else (*value.args, value.state)))
     return dict(enumerate(value)) if type(value) in (list, tuple) else {}  # type: ignore[arg-type]
 

@@ -49,6 +49,7 @@ def choose(root, key=None, all_tensors=False):
         ({"run": {"student": weights(), "rng": [tensor()]}}, "run.student", ["run.rng"]),
         ({"classifier": net("torch7"), "state": weights(["dfdx"])}, "classifier", ["state"]),
         ({"G": net(), "style": Record(Reference("nn", "StyleCriterion"), state={"net": net()})}, "G", ["style"]),
+        (Record(Reference("my", "Run"), (weights(),), {"epoch": 1}), "0", []),
         ([optimizer(), weights(), 12], "1", ["0"]),
         ({**weights(), "optimizer": optimizer(), "ema": weights()}, None, ["optimizer", "ema"]),
         ({"model": {"fc": weights(["weight", "bias"])}, "flat": tensor()}, "model", ["flat"]),
