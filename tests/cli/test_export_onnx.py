@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 
+import nnconvert
 from nnconvert._formats import write_onnx
 from nnconvert._frontends.pytorch import classes
 from nnconvert._model.dtype import INT64
@@ -83,6 +84,14 @@ def test_an_unverified_export_imports_nothing_heavy(tmp_path):
         "print({'torch', 'onnx', 'onnxruntime'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).strip() == "set()"
+
+
+def test_onnxruntime_loads_a_float16_pre_norm_transformer(tmp_path):
+    layers = [nn.TransformerEncoderLayer(16, 2, 3, norm_first=True) for _ in range(2)]
+    torch.save(nn.Sequential(*layers), tmp_path / "model.pth")
+    nnconvert.export(tmp_path / "model.pth", to="onnx", dtype="f16", input_shapes=[(3, 2, 16)], verify=False)
+    script = "import onnxruntime; onnxruntime.InferenceSession('model.onnx', providers=['CPUExecutionProvider'])"
+    assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=False).returncode == 0  # it crashed
 
 
 def test_a_wrong_layer_is_named_although_the_output_hides_it(export, lowering, tmp_path):

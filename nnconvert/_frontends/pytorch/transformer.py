@@ -65,5 +65,7 @@ def self_attention(b: Builder, layer: Stored, x: Value) -> Value:
         return attention.attend(b, packed, heads, width // heads)
 
     packed = dense.linear(b, x, weight, layer.optional_tensor("in_proj_bias"), "in_proj_")
-    mixed = layout.swap_axes(b, layout.batched(b, layout.swap_axes(b, packed, 0, batch_axis), 3, mix), 0, batch_axis)
-    return dense.linear(b, mixed, output.tensor("weight"), output.optional_tensor("bias"), "out_proj.")
+    mixed = layout.batched(b, layout.swap_axes(b, packed, 0, batch_axis), 3, mix)
+    # The axes go back last: onnxruntime crashes as it fuses that Transpose into a float16 MatMul.
+    projected = dense.linear(b, mixed, output.tensor("weight"), output.optional_tensor("bias"), "out_proj.")
+    return layout.swap_axes(b, projected, 0, batch_axis)
