@@ -131,7 +131,7 @@ def _difference(given: nn.Module, stored: Module) -> str | None:
 
 
 def _is_setting(value: object) -> bool:
-    return all(isinstance(item, int | float | str) for item in (value if isinstance(value, tuple) else [value]))
+    return all(isinstance(item, int | float | str) for item in (value if type(value) is tuple else [value]))
 
 
 def _values(option: object) -> set[str]:

@@ -37,6 +37,7 @@ def export_module(model: nn.Module, examples: Examples, opset: int, half: bool) 
             with suppress(CodeError):  # the tracers would take a size of 1 for a constant
                 built, counts = _traced(model, with_larger_batch(inputs), batched(inputs), opset)
                 if not isinstance(_first_axis(built.graph), int):
+                    _name_batch(built.graph, built.graph.inputs)
                     return _finish(built, counts, opset, half)
         return _finish(*_traced(model, inputs, [False] * len(inputs), opset), opset, half)
 
@@ -44,7 +45,9 @@ def export_module(model: nn.Module, examples: Examples, opset: int, half: bool) 
 def export_program(program: torch.export.ExportedProgram, opset: int, half: bool) -> Exported:
     """Keeps the sizes fixed or dynamic, as they were saved."""
     with _quiet():
-        return _finish(_convert(program, (), opset), {}, opset, half)
+        built = _convert(program, (), opset)
+        _name_batch(built.graph, built.graph.inputs[:1])
+        return _finish(built, {}, opset, half)
 
 
 class _Tapped(nn.Module):
@@ -169,15 +172,19 @@ def _drop_outside_windows(pool: onnx_ir.Node) -> None:
 
 
 def _name_ports(graph: onnx_ir.Graph) -> None:
-    """Names them as in a direct export: input0.., output0.., and batch for the first input's first axis."""
+    """Names them as in a direct export: input0.. and output0.."""
     for position, value in enumerate(graph.inputs):
         value.name = f"input{position}"
     for position, value in enumerate(graph.outputs):
         value.name = f"output{position}"
-    if not isinstance(batch := _first_axis(graph), int):
-        for value in (*graph.inputs, *(output for node in graph for output in node.outputs)):
-            if value.shape is not None:
-                value.shape = onnx_ir.Shape(["batch" if axis == batch else axis for axis in value.shape])
+
+
+def _name_batch(graph: onnx_ir.Graph, inputs: Sequence[onnx_ir.Value]) -> None:
+    """Each first axis of `inputs` that varies. torch gives a mask's another name than that of its tokens."""
+    names = {str(value.shape[0]) for value in inputs if value.shape and not isinstance(value.shape[0], int)}
+    for value in (*graph.inputs, *(output for node in graph for output in node.outputs)):
+        if value.shape is not None:
+            value.shape = onnx_ir.Shape(["batch" if str(axis) in names else axis for axis in value.shape])
 
 
 def _first_axis(graph: onnx_ir.Graph) -> int | onnx_ir.SymbolicDim:

@@ -36,11 +36,15 @@ class Baked(nn.Linear):
     def forward(self, x):
         return super().forward(x).reshape(len(x), -1)
 
+class Masked(nn.Linear):
+    def forward(self, x, mask):
+        return super().forward(x) * mask[torch.arange(x.shape[0])]
+
 class Noisy(nn.Linear):
     def __init__(self):
         super().__init__(3, 3)
         self.register_buffer("shift", torch.randn(3), persistent=False)
-        self.mix, self.gain = torch.randn(3, 3, dtype=torch.float64), 1.0
+        self.mix, self.kind, self.gain = torch.randn(3, 3, dtype=torch.float64), nn.Tanh, 1.0
 
     def forward(self, x):
         return self.gain * super().forward(x) @ self.mix + self.shift
@@ -120,6 +124,14 @@ def test_a_batch_that_the_code_bakes_in_stays_fixed_with_a_note(cli, own):
     done = cli("export", "model.pth", "--onnx", "--model", "nets:Baked", "--args", "[3, 2]")
     assert done.out.splitlines()[-1] == "matches PyTorch"
     assert "fixes its input at [1, 3]" in done.err
+
+
+def test_inputs_that_start_alike_share_the_batch(cli, own):
+    own("Masked", [3, 3])
+    options = "--model nets:Masked --args [3,3] --input-shape 1,3 --input-shape 1,3 --json"
+    report = json.loads(cli("export", "model.pth", "--onnx", *options.split()).out)
+    assert [port["shape"] for port in report["inputs"]] == [["batch", 3]] * 2
+    assert len(report["proof"]["input_shapes"]) == 2
 
 
 def test_a_whole_model_gives_the_tensors_that_no_state_dict_lists_and_its_settings_are_compared(cli, own, tmp_path):
