@@ -5,20 +5,18 @@ from importlib import import_module
 from typing import Protocol, cast
 
 from nnconvert import _limits
-from nnconvert._errors import UnsupportedError, UsageError, blaming
+from nnconvert._errors import UnsupportedError, blaming
 from nnconvert._frontends.walk import Walk
 from nnconvert._layers.assemble import assemble
 from nnconvert._layers.builder import Builder
 from nnconvert._layers.errors import NeedsCodeError
 from nnconvert._layers.value import Data
 from nnconvert._model.checkpoint import Checkpoint
-from nnconvert._model.dtype import FLOAT16, FLOAT32, DType
+from nnconvert._model.dtype import FLOAT32, DType
 from nnconvert._model.graph import Graph
 from nnconvert._model.module import Module
 from nnconvert._model.tensor import Shape
-from nnconvert._wording import shape_text
 
-OPSETS = range(17, 29)
 _FRAMEWORKS = ("pytorch", "torch7", "bigdl")
 _WITHOUT_LAYERS = {
     None: "is stored as weights only, with no layers",
@@ -39,7 +37,6 @@ class Frontend(Protocol):
 
 def lower(checkpoint: Checkpoint, input_shapes: Sequence[Shape], *, opset: int = 20, dtype: DType = FLOAT32) -> Graph:
     """Raises NeedsCodeError before it looks at the shapes, and ShapeError where they do not fit."""
-    _check_arguments(input_shapes, opset, dtype)
     root = checkpoint.module
     with blaming(checkpoint.path):
         check_supported(root)
@@ -81,13 +78,3 @@ def supported_layers() -> dict[str, list[str]]:
 
 def _frontend(framework: str | None) -> Frontend:
     return cast(Frontend, import_module(f"nnconvert._frontends.{framework}"))
-
-
-def _check_arguments(input_shapes: Sequence[Shape], opset: int, dtype: DType) -> None:
-    if opset not in OPSETS:
-        raise UsageError(f"cannot write opset {opset}. Give --opset {OPSETS[0]} to {OPSETS[-1]}.")
-    if dtype not in (FLOAT32, FLOAT16):
-        raise UsageError(f"an ONNX export computes in f32 or f16, not {dtype}. Give one of those as --dtype.")
-    for shape in input_shapes:
-        if min(shape, default=1) < 1:
-            raise UsageError(f"the input shape {shape_text(shape)} has a size below 1.")

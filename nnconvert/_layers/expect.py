@@ -46,6 +46,12 @@ def axis(b: Builder, x: Value, index: int) -> int:
     return index % x.rank
 
 
+def channel_axis(b: Builder, x: Value) -> int:
+    """Where no setting names it. Torch7 and BigDL take an odd number of axes for one sample, even if it is a batch."""
+    rank(b, x, 2, 4, 3, 1)
+    return 1 - x.rank % 2
+
+
 def size(b: Builder, x: Value, index: int, wanted: int) -> None:
     index = axis(b, x, index)
     _require(b, x, x.shape[index], index, wanted, f"needs size {wanted} on axis {index}")

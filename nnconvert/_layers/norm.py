@@ -1,5 +1,6 @@
 """Normalisations, as they run in evaluation mode. Channels are on axis 1; a missing weight or bias is left out."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from nnconvert._layers.arithmetic import (
     power,
     reduce,
     subtract,
+    vector_norm,
     where,
 )
 from nnconvert._layers.builder import Builder
@@ -93,6 +95,14 @@ def cross_map_norm(b: Builder, x: Value, size: int, alpha: float, beta: float, k
     others = where(b, compare(b, "Greater", layout.unsqueeze(b, positions(b, x.shape[1]), 1), 0, INT64), squares, 0)
     sums = add(b, multiply(b, _channel_means(b, others, reach, reach), 2 * reach + 1), first)
     return divide(b, x, power(b, add(b, multiply(b, layout.reshape(b, sums, x.shape), alpha / size), k), beta))
+
+
+def unit_length(b: Builder, x: Value, axis: int, p: float, eps: float) -> Value:
+    """As in Torch7 and BigDL, where `eps` is added before the root is taken."""
+    if p == math.inf:
+        return divide(b, x, add(b, vector_norm(b, x, axis, p), eps))
+    total = reduce(b, "Sum", power(b, b.emit("Abs", x), p), [axis], keep=True)
+    return divide(b, x, power(b, add(b, total, eps), 1 / p))
 
 
 def scale_channels(b: Builder, x: Value, affine: Affine) -> Value:

@@ -25,6 +25,12 @@ def pad(b: Builder, x: Value, margins: Margins, mode: Mode = "constant", fill: f
     return _crop(b, grow(b, x, growth, mode, fill), crops)
 
 
+def at_one_end(b: Builder, x: Value, axis: int, cells: int, fill: float) -> Value:
+    """A negative number of `cells` goes before the input, and crops nothing."""
+    later_axes = x.rank - 1 - expect.axis(b, x, axis)
+    return grow(b, x, [(max(-cells, 0), max(cells, 0)), *[(0, 0)] * later_axes], fill=fill)
+
+
 def grow(b: Builder, x: Value, margins: Sequence[tuple[Dim, Dim]], mode: Mode = "constant", fill: float = 0) -> Value:
     """As `pad`, for margins that are never negative but may vary with the input's size."""
     if all(known(side) == 0 for sides in margins for side in sides):

@@ -9,7 +9,8 @@ from torch import nn
 from torch.nn.utils import prune
 from torch.utils.flop_counter import FlopCounterMode
 
-from nnconvert._frontends.lower import OPSETS, lower, supported_layers
+from nnconvert._formats.write_onnx import IR_VERSIONS
+from nnconvert._frontends.lower import lower, supported_layers
 from nnconvert._frontends.pytorch.classes import SEQUENTIALS
 from nnconvert._model.dtype import FLOAT16, FLOAT32, INT64
 from nnconvert._ops.open import open_checkpoint
@@ -19,6 +20,8 @@ from tests.random_models import flat, forward, random_model, randomize
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 IMAGE = (2, 4, 7, 9)
+
+OPSETS = list(IR_VERSIONS)
 
 
 @pytest.fixture(autouse=True)

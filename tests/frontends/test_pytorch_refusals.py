@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from nnconvert import _limits
-from nnconvert._errors import NnconvertError, UnreadableError, UnsupportedError, UsageError
+from nnconvert._errors import NnconvertError, UnreadableError, UnsupportedError
 from nnconvert._frontends.lower import exportable_parts, lower
 from nnconvert._layers.errors import NeedsCodeError, ShapeError, Wanted
 from nnconvert._model.dtype import FLOAT32
@@ -130,12 +130,6 @@ def test_a_shape_that_does_not_fit_says_what_was_wanted(tmp_path, shape, layer, 
     with pytest.raises(ShapeError) as caught:
         lowered(tmp_path, nn.Sequential(nn.Conv2d(3, 2, 3), nn.Flatten(), nn.Linear(18, 1)), shape)
     assert (caught.value.layer, caught.value.wanted) == (layer, wanted)
-
-
-@pytest.mark.parametrize("opset", [16, 29])
-def test_an_opset_out_of_range_is_refused(tmp_path, opset):
-    with pytest.raises(UsageError, match="17 to 28"):
-        lowered(tmp_path, nn.ReLU(), (1,), opset=opset)
 
 
 def test_shared_modules_cannot_spell_a_huge_graph(tmp_path, monkeypatch):

@@ -100,10 +100,8 @@ def _padding(c: Call) -> Value:
     c.only("nIndex", 1)
     if c.integer("dim") < 1:
         raise c.refusal("dim")
-    axis = expect.axis(c.b, c.x, c.integer("dim") - (c.x.rank == c.integer("nInputDim")))
-    cells = c.integer("pad")
-    margins = [(max(-cells, 0), max(cells, 0)), *[(0, 0)] * (c.x.rank - 1 - axis)]
-    return pad.pad(c.b, c.x, margins, fill=c.number("value"))
+    axis = c.integer("dim") - (c.x.rank == c.integer("nInputDim"))
+    return pad.at_one_end(c.b, c.x, axis, c.integer("pad"), c.number("value"))
 
 
 def _zero_padding(c: Call) -> Value:

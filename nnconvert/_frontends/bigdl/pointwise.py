@@ -15,18 +15,12 @@ _OPERATORS = {
 _INFINITE = sys.float_info.max
 
 
-def _channel_axis(c: Call) -> int:
-    """An odd number of axes is a single sample."""
-    expect.rank(c.b, c.x, 2, 4, 1, 3)
-    return 1 - c.x.rank % 2
-
-
 def _softmax(c: Call) -> Value:
     """BigDL 2 dropped `pos`, and works on the last axis."""
     if ".dllib." in c.module.class_name and c.setting("pos") is None:
         return activation.softmax(c.b, c.x, -1)
     c.only("pos", 1)
-    return activation.softmax(c.b, c.x, _channel_axis(c))
+    return activation.softmax(c.b, c.x, expect.channel_axis(c.b, c.x))
 
 
 def _log_softmax(c: Call) -> Value:
@@ -41,7 +35,9 @@ def _softplus(c: Call) -> Value:
 
 
 def _prelu(c: Call) -> Value:
-    return activation.prelu(c.b, c.x, c.tensor("weight"), _channel_axis(c) if c.integer("nOutputPlane") else 0)
+    return activation.prelu(
+        c.b, c.x, c.tensor("weight"), expect.channel_axis(c.b, c.x) if c.integer("nOutputPlane") else 0
+    )
 
 
 def _power(c: Call) -> Value:
@@ -109,13 +105,10 @@ def _cross_map_lrn(c: Call) -> Value:
 
 
 def _normalize(c: Call) -> Value:
-    """`eps` is added before the root is taken."""
-    b, x, p = c.b, c.x, c.number("p")
-    if not 0 < p < _INFINITE:
+    if not 0 < c.number("p") < _INFINITE:
         raise c.refusal("p")
-    expect.rank(b, x, 2, 4)
-    total = arithmetic.reduce(b, "Sum", arithmetic.power(b, b.emit("Abs", x), p), [1], keep=True)
-    return arithmetic.divide(b, x, arithmetic.power(b, arithmetic.add(b, total, c.number("eps")), 1 / p))
+    expect.rank(c.b, c.x, 2, 4)
+    return norm.unit_length(c.b, c.x, 1, c.number("p"), c.number("eps"))
 
 
 CLASSES: Classes = {
@@ -134,7 +127,7 @@ CLASSES: Classes = {
     "SoftPlus": _softplus,
     "LogSigmoid": lambda c: activation.log_sigmoid(c.b, c.x),
     "SoftMax": _softmax,
-    "SoftMin": lambda c: activation.softmin(c.b, c.x, _channel_axis(c)),
+    "SoftMin": lambda c: activation.softmin(c.b, c.x, expect.channel_axis(c.b, c.x)),
     "LogSoftMax": _log_softmax,
     "Square": lambda c: arithmetic.power(c.b, c.x, 2),
     "Power": _power,

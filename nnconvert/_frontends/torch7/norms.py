@@ -1,11 +1,10 @@
 """Normalisations."""
 
-import math
 from functools import partial
 
 from nnconvert._frontends.torch7.call import Call, Rule
 from nnconvert._frontends.torch7.windows import batch_last
-from nnconvert._layers import arithmetic, expect, layout, norm
+from nnconvert._layers import expect, layout, norm
 from nnconvert._layers.value import Value
 
 _DEFAULT_EPS = 1e-5
@@ -44,15 +43,11 @@ def _ccn2_response_norm(c: Call, x: Value) -> Value:
 
 
 def _normalize(c: Call, x: Value) -> Value:
-    """Unlike PyTorch's, its eps is added inside the root."""
     b, p, eps = c.b, c.number("p"), c.number("eps", 1e-10)
     expect.rank(b, x, 2, 1)
     if p <= 0:
         raise b.unsupported(f"its p ({p}) is not above 0")
-    if p == math.inf:
-        return arithmetic.divide(b, x, arithmetic.add(b, arithmetic.vector_norm(b, x, -1, p), eps))
-    total = arithmetic.reduce(b, "Sum", arithmetic.power(b, b.emit("Abs", x), p), [-1], keep=True)
-    return arithmetic.divide(b, x, arithmetic.power(b, arithmetic.add(b, total, eps), 1 / p))
+    return norm.unit_length(b, x, -1, p, eps)
 
 
 LAYERS: dict[str, Rule] = {

@@ -50,23 +50,17 @@ def _scaled_dropout(c: Call, x: Value) -> Value:
     return arithmetic.multiply(c.b, x, 1 - c.number("p"))
 
 
-def _channel_axis(c: Call, x: Value) -> int:
-    """No field names the axis. An odd number of axes is taken for one sample, even if it is a batch."""
-    expect.rank(c.b, x, 2, 4, 3, 1)
-    return 1 - x.rank % 2
-
-
 def _softmax(c: Call, x: Value) -> Value:
-    return activation.softmax(c.b, x, _channel_axis(c, x))
+    return activation.softmax(c.b, x, expect.channel_axis(c.b, x))
 
 
 def _log_softmax(c: Call, x: Value) -> Value:
-    return activation.log_softmax(c.b, x, _channel_axis(c, x))
+    return activation.log_softmax(c.b, x, expect.channel_axis(c.b, x))
 
 
 def _over_whole_samples(rule: Rule, c: Call, x: Value) -> Value:
     """cuDNN's plain softmax runs over channels, height and width together."""
-    return layout.reshape(c.b, rule(c, layout.flatten(c.b, x, _channel_axis(c, x))), x.shape)
+    return layout.reshape(c.b, rule(c, layout.flatten(c.b, x, expect.channel_axis(c.b, x))), x.shape)
 
 
 def _with_stored(op: Binary, role: str, c: Call, x: Value) -> Value:
@@ -121,7 +115,7 @@ LAYERS: dict[str, Rule] = {
     "nn.SpatialLogSoftMax": _log_softmax,
     "cudnn.SpatialLogSoftMax": _log_softmax,
     "cudnn.LogSoftMax": partial(_over_whole_samples, _log_softmax),
-    "nn.SoftMin": lambda c, x: activation.softmin(c.b, x, _channel_axis(c, x)),
+    "nn.SoftMin": lambda c, x: activation.softmin(c.b, x, expect.channel_axis(c.b, x)),
     "nn.Dropout": lambda c, x: x if c.flag("v2") else _scaled_dropout(c, x),
     "nn.SpatialDropout": _scaled_dropout,
     "nn.VolumetricDropout": _scaled_dropout,

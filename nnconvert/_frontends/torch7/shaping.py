@@ -118,13 +118,10 @@ def _reduction(op: Reduction, c: Call, x: Value) -> Value:
 
 
 def _padding(c: Call, x: Value) -> Value:
-    """A negative `pad` goes before the input, and crops nothing."""
     if c.count("index", 1) != 1:
         raise c.b.unsupported("it pads inside an axis (its index is not 1)")
-    axis = expect.axis(c.b, x, c.count("dim") - 1 + (c.has("nInputDim") and x.rank != c.count("nInputDim")))
-    cells = c.integer("pad")
-    margins = [(max(-cells, 0), max(cells, 0)), *[(0, 0)] * (x.rank - 1 - axis)]
-    return pad.pad(c.b, x, margins, fill=c.number("value", 0))
+    axis = c.count("dim") - 1 + (c.has("nInputDim") and x.rank != c.count("nInputDim"))
+    return pad.at_one_end(c.b, x, axis, c.integer("pad"), c.number("value", 0))
 
 
 def _spatial_padding(mode: pad.Mode, c: Call, x: Value) -> Value:
