@@ -56,7 +56,8 @@ ModelArgs = Annotated[
     str | None, typer.Option("--args", metavar="JSON", help="Arguments for --model.", rich_help_panel=_CODE)
 ]
 TrustCode = Annotated[
-    bool, typer.Option("--trust-code", help="Run the code that the file holds or names.", rich_help_panel=_CODE)
+    bool,
+    typer.Option("--trust-code", help="Run the code that the model or spec holds or names.", rich_help_panel=_CODE),
 ]
 
 

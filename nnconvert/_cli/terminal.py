@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import textwrap
 import time
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -31,12 +32,16 @@ def print_lines(lines: Iterable[Line]) -> None:
 
 
 def print_notes(notes: Iterable[str]) -> None:
-    _write(sys.stderr, ([Styled("note: ", "yellow"), note] for note in notes))
+    _write(sys.stderr, (line for note in notes for line in _message(Styled("note: ", "yellow"), note)))
 
 
 def print_error(message: str) -> None:
     first, *rest = message.split("\n")
-    _write(sys.stderr, [[Styled("error: ", "bold red"), first], *(f"  {line}" for line in rest)])
+    lines = _message(Styled("error: ", "bold red"), first)
+    for line in rest:
+        is_command = line.startswith(" ")  # to be copied, so never broken
+        lines += [f"  {line}"] if is_command else _message(Styled("  ", ""), line)
+    _write(sys.stderr, lines)
 
 
 def print_text(text: str) -> None:
@@ -117,13 +122,25 @@ def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
             from rich.console import Console
             from rich.progress import Progress
 
-            display = cleanup.enter_context(Progress(console=Console(stderr=True), transient=True))
+            display = Progress(
+                console=Console(stderr=True), transient=True, redirect_stdout=False, redirect_stderr=False
+            )
+            cleanup.enter_context(display)
             shown = display, display.add_task(title)
         if shown:
             shown[0].update(shown[1], completed=done, total=total)
 
     with ExitStack() as cleanup:
         yield update
+
+
+def _message(label: Styled, text: str) -> list[Line]:
+    """On a terminal, lines break between words."""
+    if not sys.stderr.isatty():
+        return [[label, text]]
+    room = max(shutil.get_terminal_size().columns - len(label.text), _NARROWEST_COLUMN)
+    first, *rest = textwrap.wrap(printable(text), room, break_long_words=False, break_on_hyphens=False) or [""]
+    return [[label, first], *(" " * len(label.text) + part for part in rest)]
 
 
 def _cut(cell: Cell, room: int) -> Cell:
