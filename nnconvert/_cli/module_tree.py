@@ -1,6 +1,5 @@
 """The module tree as rows: repeated blocks folded, and no deeper than a screen can show."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -9,6 +8,7 @@ from typing import Any
 
 from nnconvert._cli.terminal import Cell, Styled
 from nnconvert._model.module import is_running_statistic
+from nnconvert._model.names import in_model_order, naturally_sorted, without_numbers
 from nnconvert._ops.inspect import Inspection, ModuleInfo, TensorInfo
 from nnconvert._wording import count_text, listing, shape_text
 
@@ -88,9 +88,9 @@ class _Tree:
 
     def _children(self, module: ModuleInfo) -> list[str]:
         """Stored order, but where that means nothing, by name, with 2 before 10."""
-        if self._is_unordered or (module.type is None and module.children == sorted(module.children)):
-            return sorted(module.children, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name))
-        return module.children
+        if self._is_unordered:
+            return naturally_sorted(module.children)
+        return module.children if module.type else in_model_order(module.children)
 
     def _branch(self, module: ModuleInfo, label: str, repeats: int = 1) -> _Branch:
         own = [self._tensors[full] for full in module.tensors]
@@ -107,7 +107,7 @@ class _Tree:
         steps = [name.removeprefix(f"{module.name}.") for name in names]
         # Only numbered layers and blocks fold: q, k and v are alike too, but their names are the news.
         kinds = [
-            (self._kind(name), re.sub(r"\d+", "", step) if step.isdigit() or self._modules[name].children else step)
+            (self._kind(name), without_numbers(step) if step.isdigit() or self._modules[name].children else step)
             for name, step in zip(names, steps, strict=True)
         ]
         at = 0

@@ -84,11 +84,11 @@ def export_onnx(
             options = replace(options, input_shapes=options.input_shapes or [x.shape for x in reference.inputs])
         draft = _draft(checkpoint, options, EXPORT_USAGE)
         draft.write(path, Meter(progress, draft.weight_bytes).track)
+        draft, proof = _prove(path, draft, options, reference) if options.verify else (draft, None)
         written = [file for file in (path, data_path(path)) if file.exists()]
         if len(written) > 1:
             stage.path(written[1].name)
         size = sum(file.stat().st_size for file in written)
-        proof = _prove(path, draft, options, reference) if options.verify else None
     files = [out.with_name(file.name) for file in written]
     return OnnxExport(
         "onnx", files, size, draft.opset, _values(draft.inputs), _values(draft.outputs), proof, draft.notes
@@ -118,7 +118,7 @@ def runnable_onnx(
             else:
                 _write_temporary(path, draft)
             if draft.witness and not draft.graph:  # torch's exporter can be silently wrong, and torch is loaded already
-                _prove(path, draft, options)
+                draft, _ = _prove(path, draft, options)
             if expose_layers:
                 with path.open("ab") as file:
                     file.write(exposure(draft))
@@ -189,13 +189,18 @@ def _reference(checkpoint: Checkpoint, options: OnnxOptions) -> "Reference | Non
     return read_reference(options.reference, bool(dtypes & {FLOAT16, BFLOAT16}))
 
 
-def _prove(path: Path, draft: Draft, options: OnnxOptions, reference: "Reference | None" = None) -> Proof:
+def _prove(path: Path, draft: Draft, options: OnnxOptions, reference: "Reference | None" = None) -> tuple[Draft, Proof]:
+    """Also returns the draft that is at `path` in the end."""
     from nnconvert._ops.onnx.closeness import HALF, SINGLE
     from nnconvert._ops.onnx.verify import verify
 
     try:
-        return verify(path, draft, HALF if options.dtype == FLOAT16 else SINGLE, options.device, reference)
+        return draft, verify(path, draft, HALF if options.dtype == FLOAT16 else SINGLE, options.device, reference)
     except UnsupportedError as error:
+        if draft.with_fixed_batch:
+            fixed = draft.with_fixed_batch()
+            fixed.write(path, iter)
+            return _prove(path, fixed, options, reference)
         advice = "Try another --input-shape or --opset. With --no-verify, export writes it untried."
         raise UnsupportedError(f"{error.args[0]}\n{advice}") from error
 

@@ -12,6 +12,7 @@ from torch import nn
 from nnconvert._errors import UsageError
 from nnconvert._model.cast import dequantized
 from nnconvert._model.module import Module
+from nnconvert._model.names import without_wrappers
 from nnconvert._model.tensor import Tensor
 from nnconvert._runtime.foreign_code import guarded
 from nnconvert._runtime.tensors import to_torch
@@ -19,7 +20,6 @@ from nnconvert._wording import listing, plural, shape_text
 
 _COUNTER = "num_batches_tracked"  # older releases lack it, and evaluation never reads it
 _NO_EFFECT = ("inplace", "training")
-_WRAPPER_STEPS = re.compile(r"(?<![^.])(?:module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
 def load_weights(model: nn.Module, tensors: Mapping[str, Tensor]) -> list[str]:
@@ -27,7 +27,7 @@ def load_weights(model: nn.Module, tensors: Mapping[str, Tensor]) -> list[str]:
     state = model.state_dict(keep_vars=True)  # it also carries the version marks that loading hooks ask for
     places = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
     renamed = _best_names([name for name in tensors if not name.endswith(_COUNTER)], places)
-    found = {new: tensors[old] for old, new in renamed.items()}
+    found = {new: tensors[old] for old, new in renamed.items() if new in places or not _is_obsolete(model, new)}
     if problems := list(_problems(found, places)):
         raise UsageError("\n".join(["the weights do not fit the model:", *problems, "Check --model and --args."]))
     with guarded("loading the weights"):
@@ -67,8 +67,8 @@ def differences(model: nn.Module, stored: Module) -> list[str]:
 
 def _pairs(model: nn.Module, stored: Module) -> list[tuple[str, nn.Module, Module]]:
     """The pickled modules that `model` has too. What a wrapper holds takes the wrapper's place."""
-    given = {_WRAPPER_STEPS.sub("", name and f"{name}."): part for name, part in model.named_modules()}
-    saved = {_WRAPPER_STEPS.sub("", name and f"{name}."): part for name, part in stored.named_modules()}
+    given = {without_wrappers(name and f"{name}."): part for name, part in model.named_modules()}
+    saved = {without_wrappers(name and f"{name}."): part for name, part in stored.named_modules()}
     return [
         (name[:-1], given[name], part) for name, part in saved.items() if name in given and part.framework == "pytorch"
     ]
@@ -76,14 +76,19 @@ def _pairs(model: nn.Module, stored: Module) -> list[tuple[str, nn.Module, Modul
 
 def _best_names(names: list[str], places: Collection[str]) -> dict[str, str]:
     """The model's name for each stored one: as it is, or without a wrapper's steps, whichever fits most."""
-    unwrapped = {_WRAPPER_STEPS.sub("", place): place for place in places}
-    bare = {name: _WRAPPER_STEPS.sub("", name) for name in names}
+    unwrapped = {without_wrappers(place): place for place in places}
+    bare = {name: without_wrappers(name) for name in names}
     choices = [{name: name for name in names}]
     while True:
         choices.append({name: unwrapped.get(short, short) for name, short in bare.items()})
         if len({short.partition(".")[0] for short in bare.values()}) != 1 or not all("." in s for s in bare.values()):
             return max(choices, key=lambda choice: len(set(choice.values()).intersection(places)))
         bare = {name: short.partition(".")[2] for name, short in bare.items()}
+
+
+def _is_obsolete(model: nn.Module, name: str) -> bool:
+    """transformers' classes list the tensors that their older releases saved, such as GPT-2's masks."""
+    return any(re.search(pattern, name) for pattern in getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
 
 
 def _problems(found: Mapping[str, Tensor], places: Mapping[str, torch.Tensor]) -> Iterator[str]:

@@ -36,6 +36,10 @@ class Baked(nn.Linear):
     def forward(self, x):
         return super().forward(x).reshape(len(x), -1)
 
+class TimeMajor(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x)[0]
+
 class Masked(nn.Linear):
     def forward(self, x, mask):
         return super().forward(x) * mask[torch.arange(x.shape[0])]
@@ -234,3 +238,21 @@ def test_trust_cannot_supply_a_class_that_is_not_installed(cli):
     assert done.code == 2
     assert "SkipNet" in done.err
     assert "--model" in done.err
+
+
+def test_a_first_axis_that_torch_only_claims_to_be_dynamic_is_fixed(cli, own):
+    model, x = own("TimeMajor", [3, 4]), torch.randn(5, 2, 3)
+    code, _, err = cli("export", "--onnx", "--model", "nets.py:TimeMajor", "--args", "[3, 4]", "--input-shape", "5,2,3")
+    assert code == 0, err
+    np.testing.assert_allclose(Session("model.onnx").run([x.numpy()])[0], model(x).detach(), atol=1e-5)
+
+
+def test_a_hugging_face_folder_is_pointed_to_its_own_class(cli, tmp_path):
+    (tmp_path / "hub").mkdir()
+    torch.save({"fc.weight": torch.ones(2, 2)}, "hub/pytorch_model.bin")
+    (tmp_path / "hub" / "config.json").write_text('{"architectures": ["BertModel"]}')
+    np.save("x.npy", np.ones(2))
+    command = shlex.split(cli("run", "hub", "x.npy").err.splitlines()[-1])
+    assert command[:3] == ["nnconvert", "run", "hub"]
+    assert command[-3:-1] == ["transformers:BertModel.from_pretrained", "--args"]
+    assert [(tmp_path / folder).name for folder in json.loads(command[-1])] == ["hub"]

@@ -1,6 +1,8 @@
 """The route for a forward pass that is code: the user's model, or the file's own, exported by torch."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -31,19 +33,21 @@ def from_code(
     if isinstance(model, FlatProgram):
         shapes = shapes or model.saved_shapes
     if isinstance(model, FlatProgram) and model.was_float32:
-        draft = _draft(torch_export.export_program(model.program, opset, dtype == FLOAT16), model, opset, notes, 1)
-        draft = at_shapes(draft, shapes)
-    else:
-        architecture = match_architecture(checkpoint.tensors)
-        examples = find_examples(model, shapes, [architecture.input_shape] if architecture else [])
-        found = [tuple(tensor.shape) for tensor in examples.tensors]
-        if shapes is None:
-            notes.append(f"guessed the input {shape_text(found[0])}; --input-shape sets another.")
-        exported = torch_export.export_module(model, examples, opset, dtype == FLOAT16)
-        draft = at_shapes(_draft(exported, model, opset, notes, examples.highest_index), found)
-    if draft.inputs and BATCH not in draft.inputs[0].axes:
-        draft.notes.append(f"the model fixes its input at {axes_text(draft.inputs[0].axes)}, batch included.")
-    return draft
+        exported = torch_export.export_program(model.program, opset, dtype == FLOAT16)
+        return _draft(exported, model, opset, shapes, notes, 1)
+    architecture = match_architecture(checkpoint.tensors)
+    examples = find_examples(model, shapes, [architecture.input_shape] if architecture else [])
+    found = [tuple(tensor.shape) for tensor in examples.tensors]
+    if shapes is None:
+        notes.append(f"guessed the input {shape_text(found[0])}; --input-shape sets another.")
+
+    def traced(free_batch: bool) -> Draft:
+        given = examples._replace(has_free_batch=free_batch)
+        exported = torch_export.export_module(model, given, opset, dtype == FLOAT16)
+        return _draft(exported, model, opset, found, list(notes), examples.highest_index)
+
+    draft = traced(examples.has_free_batch)
+    return replace(draft, with_fixed_batch=partial(traced, False)) if _has_free_batch(draft) else draft
 
 
 def torch_model(checkpoint: Checkpoint, code: ModelCode) -> tuple["nn.Module", list[str]]:
@@ -70,11 +74,18 @@ def _built(name: str, code: ModelCode) -> "nn.Module":
     return build_spec_file(Path(name), code.trust_code)
 
 
-def _draft(exported: torch_export.Exported, model: "nn.Module", opset: int, notes: list[str], highest: int) -> Draft:
+def _draft(
+    exported: torch_export.Exported,
+    model: "nn.Module",
+    opset: int,
+    shapes: Sequence[Shape] | None,
+    notes: list[str],
+    highest: int,
+) -> Draft:
     proto = exported.proto
     weights = onnx_proto.take_weights(proto)
     inputs = [onnx_proto.declared_port(value) for value in proto.graph.input]
-    return Draft(
+    draft = Draft(
         lambda path, track: onnx_proto.write_proto(path, proto, weights, track),
         sum(tensor.nbytes for tensor in weights.values()),
         opset,
@@ -85,3 +96,10 @@ def _draft(exported: torch_export.Exported, model: "nn.Module", opset: int, note
         lambda: model,
         nodes=onnx_proto.node_outputs(proto),
     )
+    if inputs and not _has_free_batch(draft):
+        notes.append(f"the model fixes its input at {axes_text(inputs[0].axes)}, batch included.")
+    return at_shapes(draft, shapes)
+
+
+def _has_free_batch(draft: Draft) -> bool:
+    return any(BATCH in port.axes for port in draft.inputs[:1])

@@ -1,5 +1,6 @@
 """The refusal for a forward pass that the file does not determine: what is missing, and what to type."""
 
+import json
 import shlex
 from collections.abc import Iterator
 
@@ -32,13 +33,24 @@ def _with_code(checkpoint: Checkpoint, error: NeedsCodeError, command: str) -> I
         yield "If you trust the file, let torch load and run it:"
         yield f"  {command} --trust-code"
         return
-    if not architecture:
+    if loader := _transformers_flags(checkpoint):
+        yield "If transformers is installed, let it build the model from this folder:"
+        yield f"  {command} {loader}"
+    elif not architecture:
         name = top.type if top.framework == "pytorch" and not top.class_name.startswith("torch.nn.") else "Net"
         yield "Name the PyTorch class or function that builds the model:"
         yield f"  {command} --model FILE.py:{name} --args '{{}}'"
     if top.framework == "pytorch" and not error.class_name.startswith("__main__."):
         yield "If you trust the file and its code is installed, let torch load it:"
         yield f"  {command} --trust-code"
+
+
+def _transformers_flags(checkpoint: Checkpoint) -> str | None:
+    match checkpoint.contents.metadata.get("config"):
+        case {"architectures": [str(name), *_]} if name.isidentifier():
+            folder = json.dumps([str(checkpoint.contents.files[0].parent)])
+            return f"--model transformers:{name}.from_pretrained --args {shlex.quote(folder)}"
+    return None
 
 
 def _as_architecture(architecture: Architecture, command: str) -> Iterator[str]:
@@ -60,5 +72,5 @@ def _parts(checkpoint: Checkpoint, command: str) -> Iterator[str]:
         for name in exportable_parts(checkpoint.module)
     }
     if parts := sorted(filter(sizes.get, sizes), key=sizes.__getitem__, reverse=True):
-        yield f"Parts that export without code: {listing(parts)}. For example:"
+        yield f"Parts that need no code: {listing(parts)}. For example:"
         yield f"  {command} --module {shlex.quote(parts[0])}"
