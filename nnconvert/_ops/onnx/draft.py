@@ -34,9 +34,10 @@ class Draft:
     layers: dict[str, tuple[str, ...]]  # the values that each layer gives, in running order
     notes: list[str] = field(default_factory=list)
     witness: "Callable[[], nn.Module] | None" = None  # makes the float32 PyTorch model that it must match
-    with_fixed_batch: "Callable[[], Draft] | None" = None  # in case torch has baked in a size that it calls dynamic
     graph: Graph | None = None  # if it was built straight from the stored layers
     nodes: dict[str, tuple[str, ...]] = field(default_factory=dict)  # like `layers`, for a model that has none
+    # In case torch has baked in a size that it calls dynamic.
+    with_fixed_batch: "Callable[[], Draft] | None" = None
 
 
 def from_layers(checkpoint: Checkpoint, shapes: Sequence[Shape] | None, opset: int, dtype: DType) -> Draft:
