@@ -26,10 +26,10 @@ if _typing.TYPE_CHECKING:
     from nnconvert._ops.diff import DiffReport as DiffReport
     from nnconvert._ops.diff import diff as diff
     from nnconvert._ops.export import export as export
-    from nnconvert._ops.export_onnx import OnnxExport as OnnxExport
-    from nnconvert._ops.export_weights import WeightExport as WeightExport
+    from nnconvert._ops.export.weights import WeightExport as WeightExport
     from nnconvert._ops.inspect import Inspection as Inspection
     from nnconvert._ops.inspect import inspect as inspect
+    from nnconvert._ops.onnx.export import OnnxExport as OnnxExport
     from nnconvert._ops.open import open as open
     from nnconvert._ops.profile import Profile as Profile
     from nnconvert._ops.profile import profile as profile
@@ -54,8 +54,8 @@ _HOMES = {
     "_ops.copy.report": ("CopyRefusedError", "CopyReport"),
     "_ops.diff": ("DiffReport", "diff"),
     "_ops.export": ("export",),
-    "_ops.export_onnx": ("OnnxExport",),
-    "_ops.export_weights": ("WeightExport",),
+    "_ops.onnx.export": ("OnnxExport",),
+    "_ops.export.weights": ("WeightExport",),
     "_ops.inspect": ("Inspection", "inspect"),
     "_ops.open": ("open",),
     "_ops.profile": ("Profile", "profile"),

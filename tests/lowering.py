@@ -5,7 +5,7 @@ import onnx
 import onnxruntime
 import torch
 
-from nnconvert._formats.write_onnx import write_onnx
+from nnconvert._formats.write.onnx import write_onnx
 from nnconvert._frontends.lower import lower
 from nnconvert._layers.assemble import assemble
 from nnconvert._layers.builder import Builder

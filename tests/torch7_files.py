@@ -5,7 +5,7 @@ import struct
 import numpy as np
 import onnxruntime
 
-from nnconvert._formats.write_onnx import write_onnx
+from nnconvert._formats.write.onnx import write_onnx
 from nnconvert._frontends.lower import lower
 from nnconvert._ops.open import open_checkpoint
 

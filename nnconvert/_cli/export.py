@@ -66,8 +66,8 @@ def command(
     Example: nnconvert export model.pth --safetensors --dtype bf16
     """
     from nnconvert._ops.export import export
-    from nnconvert._ops.export_paths import FORMATS, default_source, target_format
-    from nnconvert._ops.export_weights import WeightExport
+    from nnconvert._ops.export.paths import FORMATS, default_source, target_format
+    from nnconvert._ops.export.weights import WeightExport
 
     chosen = [name for name, wanted in zip(FORMATS, (onnx, safetensors, pth, npz), strict=True) if wanted]
     if len(chosen) > 1:

@@ -61,7 +61,7 @@ def command(
 
 
 def _print_source(sources: dict[str, str], against: Path | None) -> None:
-    from nnconvert._ops.class_source import own_classes, restoring_patch
+    from nnconvert._ops.inspect.class_source import own_classes, restoring_patch
 
     sources = own_classes(sources)
     if against is None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from nnconvert import _limits
 from nnconvert._errors import UnsupportedError, damaged, truncated
-from nnconvert._formats.cursor import Cursor
+from nnconvert._formats.parsing.cursor import Cursor
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.dtype import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, DType
 from nnconvert._model.source import Source

@@ -6,8 +6,8 @@ from functools import lru_cache
 from typing import Any
 
 from nnconvert._errors import UnreadableError, damaged, truncated
-from nnconvert._formats.numpy_types import array_dtype, array_tensor
-from nnconvert._formats.zip_archive import read_zip
+from nnconvert._formats.parsing.numpy_types import array_dtype, array_tensor
+from nnconvert._formats.parsing.zip_archive import read_zip
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.source import Source
 from nnconvert._model.storage import FileStorage, Storage

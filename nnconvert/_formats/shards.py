@@ -6,7 +6,7 @@ from pathlib import Path
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError, blaming, damaged
 from nnconvert._formats.detect import read_source
-from nnconvert._formats.neighbours import neighbour
+from nnconvert._formats.parsing.neighbours import neighbour
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.source import Source
 from nnconvert._model.tensor import Tensor

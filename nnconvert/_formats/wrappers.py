@@ -12,7 +12,7 @@ from nnconvert._errors import UnreadableError, UsageError, damaged, truncated
 from nnconvert._formats.detect import read_source
 from nnconvert._formats.folders import likeliest_models
 from nnconvert._formats.foreign import refuse_foreign_folder
-from nnconvert._formats.zip_archive import read_zip
+from nnconvert._formats.parsing.zip_archive import read_zip
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.source import CHUNK_BYTES, Source
 from nnconvert._model.storage import Bytes, FileStorage, Storage

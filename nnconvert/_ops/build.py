@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nnconvert._errors import NnconvertError, UsageError, blaming
-from nnconvert._formats.output import staged_folder
+from nnconvert._formats.write.output import staged_folder
 from nnconvert._ops.export import export
-from nnconvert._ops.export_paths import target_format
-from nnconvert._ops.export_weights import WeightExport
+from nnconvert._ops.export.paths import target_format
+from nnconvert._ops.export.weights import WeightExport
 from nnconvert._ops.open import Model, PathLike, as_checkpoint
 
 if TYPE_CHECKING:

@@ -98,7 +98,7 @@ def _layer_graph(checkpoint: Checkpoint, typed: list[Shape]) -> tuple[Graph, Low
 
 
 def _onnx_graph(checkpoint: Checkpoint, typed: list[Shape]) -> tuple[Graph, Lowering | None]:
-    from nnconvert._formats.onnx_proto import declared_port, read_proto
+    from nnconvert._formats.onnx.proto import declared_port, read_proto
     from nnconvert._frontends.onnx import OnnxLowering
     from nnconvert._frontends.onnx.inference import LARGEST_VALUE
 

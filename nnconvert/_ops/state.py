@@ -6,7 +6,7 @@ from typing import Any
 
 from nnconvert._errors import UsageError, blaming
 from nnconvert._formats.detect import read_contents
-from nnconvert._formats.output import staged_folder
+from nnconvert._formats.write.output import staged_folder
 from nnconvert._ops.open import PathLike
 
 _BEST = "best.pth"

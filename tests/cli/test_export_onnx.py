@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 import nnconvert
-from nnconvert._formats import write_onnx
+from nnconvert._formats.write import onnx as write_onnx
 from nnconvert._frontends.pytorch import classes
 from nnconvert._model.dtype import INT64
-from nnconvert._ops.export_onnx import runnable_onnx
+from nnconvert._ops.onnx.export import runnable_onnx
 from nnconvert._ops.open import open_checkpoint
 from nnconvert._runtime.session import Session
 from tests.cases import Case

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from nnconvert._errors import OutputError
-from nnconvert._formats.output import staged_file, staged_folder
+from nnconvert._formats.write.output import staged_file, staged_folder
 
 
 def contents(folder):

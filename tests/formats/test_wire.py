@@ -6,7 +6,7 @@ from onnx import AttributeProto
 
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError
-from nnconvert._formats.wire import Wire, field_header, varint
+from nnconvert._formats.parsing.wire import Wire, field_header, varint
 from nnconvert._model.source import Source
 
 

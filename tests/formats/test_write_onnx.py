@@ -4,7 +4,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 from nnconvert._errors import UnsupportedError
-from nnconvert._formats import write_onnx as writer
+from nnconvert._formats.write import onnx as writer
 from nnconvert._model.arrays import from_array
 from nnconvert._model.dtype import FLOAT32
 from nnconvert._model.graph import Graph, Node, Port

@@ -8,8 +8,8 @@ import zlib
 import pytest
 
 from nnconvert._errors import UnreadableError
-from nnconvert._formats import deflate
-from nnconvert._formats.zip_archive import read_zip
+from nnconvert._formats.parsing import deflate
+from nnconvert._formats.parsing.zip_archive import read_zip
 from nnconvert._model.source import CHUNK_BYTES, Source
 from tests.torch_files import write_zip
 

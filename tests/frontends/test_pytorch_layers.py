@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import prune
 from torch.utils.flop_counter import FlopCounterMode
 
-from nnconvert._formats.write_onnx import IR_VERSIONS
+from nnconvert._formats.write.onnx import IR_VERSIONS
 from nnconvert._frontends.lower import lower, supported_layers
 from nnconvert._frontends.pytorch.classes import SEQUENTIALS
 from nnconvert._model.dtype import FLOAT16, FLOAT32, INT64

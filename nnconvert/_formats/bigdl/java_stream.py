@@ -7,7 +7,7 @@ from typing import Any
 
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError, damaged
-from nnconvert._formats.cursor import Cursor
+from nnconvert._formats.parsing.cursor import Cursor
 from nnconvert._model.dtype import BOOL, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64
 from nnconvert._model.record import Record, Reference
 from nnconvert._model.source import Source

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from nnconvert._formats.bigdl.graph import Wiring, running_order
-from nnconvert._formats.layer_names import named_children, pop_window
+from nnconvert._formats.parsing.layer_names import named_children, pop_window
 from nnconvert._model.module import Module
 from nnconvert._model.tensor import Tensor
 from nnconvert._wording import plural

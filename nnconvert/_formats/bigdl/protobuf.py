@@ -10,7 +10,7 @@ from nnconvert._errors import UsageError, damaged, truncated
 from nnconvert._formats.bigdl.graph import Edge, Wiring
 from nnconvert._formats.bigdl.modules import BUFFER_NAMES, build_module, in_holding_order, notes_on
 from nnconvert._formats.bigdl.weight_file import find_weight_file, open_weight_file
-from nnconvert._formats.wire import Message, Wire
+from nnconvert._formats.parsing.wire import Message, Wire
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.dtype import FLOAT32, FLOAT64
 from nnconvert._model.module import Module

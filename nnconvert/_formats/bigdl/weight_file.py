@@ -8,7 +8,7 @@ from struct import Struct
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError, UsageError, blaming, damaged
 from nnconvert._formats.bigdl import WEIGHT_FILE_MAGIC
-from nnconvert._formats.cursor import Cursor
+from nnconvert._formats.parsing.cursor import Cursor
 from nnconvert._model.source import Source
 from nnconvert._model.storage import Bytes
 from nnconvert._wording import listing

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from nnconvert._errors import UnsupportedError
 from nnconvert._formats.folders import MODEL_SUFFIXES, model_files, visible_entries
-from nnconvert._formats.output import Stage, staged_folder
+from nnconvert._formats.parsing.zip_archive import read_zip
 from nnconvert._formats.patch.archive import copy_archive, mend_checksums
 from nnconvert._formats.patch.edits import Edit, apply_edits, stored_edits
-from nnconvert._formats.stream import Track
-from nnconvert._formats.zip_archive import read_zip
+from nnconvert._formats.write.output import Stage, staged_folder
+from nnconvert._formats.write.stream import Track
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.source import Source
 from nnconvert._model.tensor import Tensor

@@ -8,9 +8,9 @@ from typing import BinaryIO
 
 from zlib_ng.zlib_ng import crc32
 
-from nnconvert._formats.deflate import DeflatedStorage
-from nnconvert._formats.write_zip import add_member
-from nnconvert._formats.zip_archive import Member, read_zip_range
+from nnconvert._formats.parsing.deflate import DeflatedStorage
+from nnconvert._formats.parsing.zip_archive import Member, read_zip_range
+from nnconvert._formats.write.zip_member import add_member
 from nnconvert._model.source import CHUNK_BYTES, Source
 
 _FLAGS_IN_HEADER, _CRC_IN_HEADER, _CRC_IN_DIRECTORY = 6, 14, 16

@@ -7,8 +7,8 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from nnconvert._formats.deflate import DeflatedStorage
-from nnconvert._formats.stream import Track, named_chunks
+from nnconvert._formats.parsing.deflate import DeflatedStorage
+from nnconvert._formats.write.stream import Track, named_chunks
 from nnconvert._model.arrays import Array, array_chunks, computed_tensor
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.module import Module, join

@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx
 
 from nnconvert._errors import UnsupportedError
-from nnconvert._formats.neighbours import neighbour
+from nnconvert._formats.parsing.neighbours import neighbour
 from nnconvert._formats.patch.edits import Edit
 
 _TYPED_FIELDS = ("float_data", "double_data", "int32_data", "int64_data", "uint64_data")

@@ -4,10 +4,10 @@ from functools import partial
 from pathlib import Path
 
 from nnconvert._errors import UnreadableError, UnsupportedError, UsageError
-from nnconvert._formats.neighbours import neighbour
+from nnconvert._formats.parsing.neighbours import neighbour
+from nnconvert._formats.parsing.zip_archive import read_zip
 from nnconvert._formats.pytorch.archive import MAIN_RECORDS, Archive
 from nnconvert._formats.pytorch.stream import file_stream
-from nnconvert._formats.zip_archive import read_zip
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.record import Record
 from nnconvert._model.source import Source

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError, UnsupportedError, blaming, damaged
 from nnconvert._formats.foreign import refuse_failed_download
-from nnconvert._formats.neighbours import neighbour
+from nnconvert._formats.parsing.neighbours import neighbour
+from nnconvert._formats.parsing.zip_archive import LOCAL_MAGIC
 from nnconvert._formats.pytorch.archive import Archive
 from nnconvert._formats.pytorch.objects import Objects
 from nnconvert._formats.pytorch.tensors import named_dtype
-from nnconvert._formats.zip_archive import LOCAL_MAGIC
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.dtype import DType
 from nnconvert._model.source import Source

@@ -3,7 +3,7 @@
 from typing import Any
 
 from nnconvert import _limits
-from nnconvert._formats.budget import Budget
+from nnconvert._formats.parsing.budget import Budget
 from nnconvert._formats.pytorch.options import shown_options
 from nnconvert._formats.pytorch.packed import packed_weights
 from nnconvert._model.module import Module

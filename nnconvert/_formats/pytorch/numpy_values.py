@@ -5,7 +5,7 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from nnconvert._formats.numpy_types import array_dtype, array_tensor
+from nnconvert._formats.parsing.numpy_types import array_dtype, array_tensor
 from nnconvert._model.dtype import BY_NAME, DType
 from nnconvert._model.record import Record, Reference
 from nnconvert._model.storage import FileStorage, MemoryStorage, Storage

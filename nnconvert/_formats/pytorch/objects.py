@@ -7,7 +7,7 @@ from typing import Any
 
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError
-from nnconvert._formats.budget import Budget
+from nnconvert._formats.parsing.budget import Budget
 from nnconvert._formats.pytorch import numpy_values, tensors
 from nnconvert._formats.pytorch.modules import ModuleMaker
 from nnconvert._model.checkpoint import Contents

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from nnconvert._formats.budget import Budget
+from nnconvert._formats.parsing.budget import Budget
 from nnconvert._model.record import Record
 from nnconvert._model.tensor import Tensor
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from nnconvert._errors import truncated
-from nnconvert._formats.unpickle import Builder, Unpickler
+from nnconvert._formats.parsing.unpickle import Builder, Unpickler
 from nnconvert._model.source import Source
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from nnconvert import _limits
 from nnconvert._errors import damaged
-from nnconvert._formats.layer_names import named_children
+from nnconvert._formats.parsing.layer_names import named_children
 from nnconvert._formats.torch7.graph import NODE_FIELDS, graph_children, graph_steps
 from nnconvert._formats.torch7.objects import Parsed
 from nnconvert._formats.torch7.options import options_of

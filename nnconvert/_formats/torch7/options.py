@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nnconvert._formats.layer_names import pop_window
+from nnconvert._formats.parsing.layer_names import pop_window
 
 _CHANNELS = ("nInputPlane", "nOutputPlane", "inputFrameSize", "outputFrameSize")
 _NOT_SETTINGS = frozenset(

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from struct import Struct
 
 from nnconvert._errors import blaming, damaged, truncated
-from nnconvert._formats.cursor import Cursor
+from nnconvert._formats.parsing.cursor import Cursor
 from nnconvert._model.dtype import INT64, DType
 from nnconvert._model.source import Source
 from nnconvert._model.storage import Bytes, ComputedStorage, FileStorage, Storage

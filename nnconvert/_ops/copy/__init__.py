@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nnconvert._errors import UnsupportedError, UsageError, blaming
-from nnconvert._formats.output import staged_file
+from nnconvert._formats.write.output import staged_file
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._ops.copy.map_file import Entry, entries_of, map_text, read_map
 from nnconvert._ops.copy.output import new_values, weights_format, write_copy

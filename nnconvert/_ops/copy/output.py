@@ -6,16 +6,16 @@ from functools import partial
 from pathlib import Path
 
 from nnconvert._errors import UnsupportedError, UsageError, blaming
-from nnconvert._formats.output import staged_file
 from nnconvert._formats.patch import check_patchable, write_patched
+from nnconvert._formats.write.output import staged_file
 from nnconvert._model.arrays import Array, array_chunks, computed_tensor
 from nnconvert._model.cast import cast, cast_array
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import DType
 from nnconvert._model.tensor import Tensor, find_ties
 from nnconvert._ops.copy.plan import Pair
-from nnconvert._ops.export_paths import output_path, target_format
-from nnconvert._ops.export_weights import write_weights
+from nnconvert._ops.export.paths import output_path, target_format
+from nnconvert._ops.export.weights import write_weights
 from nnconvert._ops.open import PathLike
 from nnconvert._ops.pairing.weights import adapted
 from nnconvert._ops.progress import Meter, Progress

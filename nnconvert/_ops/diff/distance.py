@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnconvert._formats.stream import named_chunks
+from nnconvert._formats.write.stream import named_chunks
 from nnconvert._model.arrays import Array, numpy_dtype
 from nnconvert._model.cast import cast_array
 from nnconvert._model.dtype import DType

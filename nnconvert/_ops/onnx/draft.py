@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nnconvert._errors import UsageError
-from nnconvert._formats.stream import Track
-from nnconvert._formats.write_onnx import expose, write_onnx
+from nnconvert._formats.write.onnx import expose, write_onnx
+from nnconvert._formats.write.stream import Track
 from nnconvert._frontends.input_shape import lower_with_guess
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import DType
@@ -61,7 +61,7 @@ def from_layers(checkpoint: Checkpoint, shapes: Sequence[Shape] | None, opset: i
 
 def from_onnx(checkpoint: Checkpoint, shapes: Sequence[Shape] | None) -> Draft:
     """The same graph, with its weights gathered in one file."""
-    from nnconvert._formats import onnx_proto
+    from nnconvert._formats.onnx import proto as onnx_proto
 
     proto, weights = onnx_proto.read_proto(checkpoint.contents.main_file, checkpoint.contents.root)
     given = {*weights, *(tensor.name for tensor in proto.graph.initializer)}  # old models list these as inputs too

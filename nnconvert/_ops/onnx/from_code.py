@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nnconvert._errors import UsageError
-from nnconvert._formats import onnx_proto
+from nnconvert._formats.onnx import proto as onnx_proto
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import FLOAT16, DType
 from nnconvert._model.tensor import Shape

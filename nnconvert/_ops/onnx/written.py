@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from nnconvert._formats.write_onnx import outline
+from nnconvert._formats.write.onnx import outline
 from nnconvert._model.arrays import Array
 from nnconvert._ops.onnx.draft import Draft, exposure
 from nnconvert._runtime.session import Session

@@ -11,7 +11,7 @@ import jinja2
 from markupsafe import Markup
 
 from nnconvert import __version__
-from nnconvert._formats.output import staged_file
+from nnconvert._formats.write.output import staged_file
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.names import naturally_sorted
 from nnconvert._ops.page.charts import BAR_HEIGHT, BINS, histogram

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
 
-from nnconvert._formats.onnx_uses import Uses, find_uses
+from nnconvert._formats.onnx.uses import Uses, find_uses
 from nnconvert._model.cast import dequantized
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.tensor import Shape, Tensor

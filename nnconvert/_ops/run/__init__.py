@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from nnconvert._errors import UsageError
-from nnconvert._formats.output import staged_folder
+from nnconvert._formats.write.output import staged_folder
 from nnconvert._model.arrays import Array
 from nnconvert._ops.model_code import ModelCode
 from nnconvert._ops.open import Model, PathLike, as_checkpoint

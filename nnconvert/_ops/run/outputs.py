@@ -11,8 +11,8 @@ from typing import IO
 import numpy as np
 
 from nnconvert._errors import UsageError
-from nnconvert._formats.output import Stage
-from nnconvert._formats.write_npz import write_npy, write_npz
+from nnconvert._formats.write.npz import write_npy, write_npz
+from nnconvert._formats.write.output import Stage
 from nnconvert._model.arrays import array_bytes, from_array
 from nnconvert._model.dtype import BY_NAME
 from nnconvert._model.tensor import Shape, Tensor

@@ -35,8 +35,8 @@ class Activations(NamedTuple):
 
 
 def run_activations(checkpoint: Checkpoint, input_shapes: Sequence[Shape] | None, code: ModelCode) -> Activations:
-    from nnconvert._formats.write_onnx import expose
-    from nnconvert._ops.export_onnx import runnable_onnx
+    from nnconvert._formats.write.onnx import expose
+    from nnconvert._ops.onnx.export import runnable_onnx
     from nnconvert._ops.onnx.trials import random_inputs
     from nnconvert._runtime.session import Session
 
@@ -67,7 +67,7 @@ def run_activations(checkpoint: Checkpoint, input_shapes: Sequence[Shape] | None
 def _sources_of_products(path: Path) -> dict[str, str]:
     """For each value that is another one times weights, perhaps with a bias added, that other one."""
     from nnconvert._formats.detect import read_contents
-    from nnconvert._formats.onnx_proto import read_proto
+    from nnconvert._formats.onnx.proto import read_proto
 
     model, weights = read_proto(path, read_contents(path).root)
     constants, sources = {"", *weights}, {}

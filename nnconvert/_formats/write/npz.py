@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from nnconvert._errors import UnsupportedError
-from nnconvert._formats.stream import Track, named_chunks
-from nnconvert._formats.write_zip import add_member
+from nnconvert._formats.write.stream import Track, named_chunks
+from nnconvert._formats.write.zip_member import add_member
 from nnconvert._model.tensor import Tensor
 
 _LONGEST_NAME_BYTES = 65_000

@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 
 from nnconvert._errors import OutputError, UnsupportedError
 from nnconvert._formats.safetensors import METADATA_KEY
-from nnconvert._formats.stream import Track, write_tensors
+from nnconvert._formats.write.stream import Track, write_tensors
 from nnconvert._model.tensor import Tensor
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError, damaged, truncated
-from nnconvert._formats.deflate import DeflatedStorage
+from nnconvert._formats.parsing.deflate import DeflatedStorage
 from nnconvert._model.source import Source
 from nnconvert._model.storage import FileStorage
 

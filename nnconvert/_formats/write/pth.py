@@ -5,8 +5,8 @@ import zipfile
 from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
 
-from nnconvert._formats.stream import Track, named_chunks
-from nnconvert._formats.write_zip import add_member
+from nnconvert._formats.write.stream import Track, named_chunks
+from nnconvert._formats.write.zip_member import add_member
 from nnconvert._model.tensor import Tensor, c_strides
 
 # Pickle opcodes, protocol 2.

@@ -6,9 +6,9 @@ from typing import Any
 
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError, truncated
-from nnconvert._formats.cursor import Cursor
-from nnconvert._formats.onnx_tensors import DTYPES, NAME, TensorReader, key_values
-from nnconvert._formats.wire import Message, Span, Wire, fields
+from nnconvert._formats.onnx.tensors import DTYPES, NAME, TensorReader, key_values
+from nnconvert._formats.parsing.cursor import Cursor
+from nnconvert._formats.parsing.wire import Message, Span, Wire, fields
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.source import Source
 from nnconvert._model.tensor import Tensor

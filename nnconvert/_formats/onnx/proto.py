@@ -8,12 +8,12 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import numpy_helper
 
 from nnconvert._errors import UnsupportedError, damaged
-from nnconvert._formats.cursor import Cursor
-from nnconvert._formats.neighbours import neighbour
-from nnconvert._formats.onnx_tensors import NAME
-from nnconvert._formats.stream import Track
-from nnconvert._formats.wire import Message, Span, Wire, field_header, fields, varint
-from nnconvert._formats.write_onnx import GRAPH_INITIALIZER, MODEL_GRAPH, write_with_weights
+from nnconvert._formats.onnx.tensors import NAME
+from nnconvert._formats.parsing.cursor import Cursor
+from nnconvert._formats.parsing.neighbours import neighbour
+from nnconvert._formats.parsing.wire import Message, Span, Wire, field_header, fields, varint
+from nnconvert._formats.write.onnx import GRAPH_INITIALIZER, MODEL_GRAPH, write_with_weights
+from nnconvert._formats.write.stream import Track
 from nnconvert._model.arrays import from_array
 from nnconvert._model.dtype import BY_ONNX
 from nnconvert._model.graph import Port

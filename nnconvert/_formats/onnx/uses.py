@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from nnconvert._errors import UnsupportedError, blaming
-from nnconvert._formats.wire import Wire
+from nnconvert._formats.parsing.wire import Wire
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.source import Source
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from nnconvert import _limits
 from nnconvert._errors import damaged, truncated
-from nnconvert._formats.cursor import Cursor
+from nnconvert._formats.parsing.cursor import Cursor
 from nnconvert._model.source import Source
 from nnconvert._model.storage import ComputedStorage, FileStorage, Storage
 
@@ -187,7 +187,7 @@ class Message:
             raise damaged("a tensor holds fewer values than its shape needs")
 
         def decoded() -> Iterator[bytes]:
-            from nnconvert._formats.varints import decode
+            from nnconvert._formats.parsing.varints import decode
 
             return decode(source, values, count, itemsize)
 

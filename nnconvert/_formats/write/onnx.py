@@ -8,9 +8,9 @@ from typing import Any
 
 from nnconvert import __version__
 from nnconvert._errors import UnsupportedError
-from nnconvert._formats.cursor import Cursor
-from nnconvert._formats.stream import Track, write_tensors
-from nnconvert._formats.wire import Span, field_header, fields, varint
+from nnconvert._formats.parsing.cursor import Cursor
+from nnconvert._formats.parsing.wire import Span, field_header, fields, varint
+from nnconvert._formats.write.stream import Track, write_tensors
 from nnconvert._model.graph import Graph, Node, Port
 from nnconvert._model.source import Source
 from nnconvert._model.tensor import Tensor

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from nnconvert._errors import OutputError, UnsupportedError, UsageError, blaming
-from nnconvert._formats.output import staged_folder
-from nnconvert._formats.write_onnx import data_path, ir_version
+from nnconvert._formats.write.onnx import data_path, ir_version
+from nnconvert._formats.write.output import staged_folder
 from nnconvert._layers.errors import NeedsCodeError
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import BFLOAT16, FLOAT16, FLOAT32, DType

@@ -7,9 +7,9 @@ from pathlib import Path
 from nnconvert import _limits
 from nnconvert._errors import damaged
 from nnconvert._formats.foreign import refuse_failed_download
-from nnconvert._formats.neighbours import neighbour
+from nnconvert._formats.parsing.neighbours import neighbour
+from nnconvert._formats.parsing.wire import Message
 from nnconvert._formats.pytorch.sparse import sparse_tensor
-from nnconvert._formats.wire import Message
 from nnconvert._model.dtype import BY_ONNX, INT64, DType
 from nnconvert._model.record import Reference
 from nnconvert._model.source import Source

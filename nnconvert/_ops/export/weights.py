@@ -10,8 +10,8 @@ from pathlib import Path
 
 from nnconvert import _limits
 from nnconvert._errors import UnsupportedError
-from nnconvert._formats.output import Stage, staged_folder
-from nnconvert._formats.stream import Track
+from nnconvert._formats.write.output import Stage, staged_folder
+from nnconvert._formats.write.stream import Track
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import DType
 from nnconvert._model.tensor import Tensor, find_ties
@@ -76,15 +76,15 @@ def export_weights(
 
 def write_weights(path: Path, to: str, tensors: Tensors, metadata: Mapping[str, str], track: Track) -> None:
     if to == "safetensors":
-        from nnconvert._formats.write_safetensors import write_safetensors
+        from nnconvert._formats.write.safetensors import write_safetensors
 
         write_safetensors(path, tensors, metadata, track)
     elif to == "pth":
-        from nnconvert._formats.write_pth import write_pth
+        from nnconvert._formats.write.pth import write_pth
 
         write_pth(path, tensors, track)
     else:
-        from nnconvert._formats.write_npz import write_npz
+        from nnconvert._formats.write.npz import write_npz
 
         write_npz(path, tensors, track)
 

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError, damaged, truncated
-from nnconvert._formats.budget import Budget
+from nnconvert._formats.parsing.budget import Budget
 from nnconvert._model.record import Record, Reference
 
 _U8, _U16, _U32, _U64, _I32, _F64 = map(Struct, ("<B", "<H", "<I", "<Q", "<i", ">d"))

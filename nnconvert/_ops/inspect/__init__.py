@@ -10,7 +10,7 @@ from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.module import join
 from nnconvert._model.tensor import Shape, Tensor, find_ties
 from nnconvert._ops.architectures import Architecture, match_architecture
-from nnconvert._ops.metadata import describe_metadata
+from nnconvert._ops.inspect.metadata import describe_metadata
 from nnconvert._ops.open import Model, PathLike, as_checkpoint
 from nnconvert._ops.progress import Meter, Progress
 

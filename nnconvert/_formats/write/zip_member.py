@@ -4,7 +4,7 @@ import struct
 import zipfile
 from collections.abc import Iterable
 
-from nnconvert._formats.stream import write_chunks
+from nnconvert._formats.write.stream import write_chunks
 from nnconvert._model.storage import Bytes
 
 _ALIGNMENT = 64

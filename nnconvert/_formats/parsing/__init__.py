@@ -1,0 +1,1 @@
+"""Bounded building blocks that several readers share."""

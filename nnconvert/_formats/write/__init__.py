@@ -1,0 +1,1 @@
+"""The streaming writers, and outputs that appear whole or not at all."""
