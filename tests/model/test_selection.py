@@ -139,9 +139,12 @@ def test_every_tensor_is_either_taken_or_reported_as_left():
             return rng.choice([tensor, tensor, weights, net])()
         return {key: tree(depth - 1) for key in rng.sample(keys, rng.randint(1, 3))}
 
+    checked = 0
     for _ in range(500):
         root = tree(3)
         with suppress(UsageError):  # a tie
             checkpoint = choose(root)
             everything = choose(root, all_tensors=True).tensors
             assert len(checkpoint.tensors) + sum(checkpoint.others.values()) == len(everything)
+            checked += 1
+    assert checked > 250
