@@ -64,3 +64,8 @@ BY_NAME = {dtype.name: dtype for dtype in DTYPES}
 BY_SAFETENSORS = {dtype.safetensors: dtype for dtype in DTYPES if dtype.safetensors}
 BY_ONNX = {dtype.onnx: dtype for dtype in DTYPES if dtype.onnx}
 BY_TORCH_STORAGE = {dtype.torch_storage: dtype for dtype in DTYPES if dtype.torch_storage}
+# By name, for reading a few values without numpy.
+STRUCT_CODES = {
+    "bool": "?", "float16": "e", "float32": "f", "float64": "d", "complex64": "ff", "complex128": "dd",
+    "int8": "b", "int16": "h", "int32": "i", "int64": "q", "uint8": "B", "uint16": "H", "uint32": "I", "uint64": "Q",
+}  # fmt: skip

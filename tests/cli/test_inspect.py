@@ -42,6 +42,11 @@ def test_a_training_checkpoint(cli):
     )
 
 
+def test_values_among_top_level_weights_are_metadata(cli):
+    torch.save({"fc.weight": torch.ones(2), "epoch": 3, None: "no name"}, "model.pth")
+    assert json.loads(cli("inspect", "model.pth", "--json").out)["metadata"] == {"epoch": 3, "None": "no name"}
+
+
 def test_a_whole_model_with_a_tie(cli):
     model = nn.Sequential(nn.Embedding(10, 4), nn.Sequential(nn.Linear(4, 10, bias=False)))
     model[1][0].weight = model[0].weight

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nnconvert._formats.parsing.numpy_types import array_dtype, array_tensor
-from nnconvert._model.dtype import BY_NAME, DType
+from nnconvert._model.dtype import BY_NAME, STRUCT_CODES, DType
 from nnconvert._model.record import Record, Reference
 from nnconvert._model.storage import FileStorage, MemoryStorage, Storage
 from nnconvert._model.tensor import Tensor
@@ -14,10 +14,6 @@ from nnconvert._model.tensor import Tensor
 _PACKAGES = ("numpy.core", "numpy._core")
 RECONSTRUCT = {Reference(f"{package}.multiarray", "_reconstruct") for package in _PACKAGES}
 FROM_BUFFER = {Reference(f"{package}.numeric", "_frombuffer") for package in _PACKAGES}
-_SCALAR_LAYOUTS = {
-    "bool": "?", "float16": "e", "float32": "f", "float64": "d", "complex64": "ff", "complex128": "dd",
-    "int8": "b", "int16": "h", "int32": "i", "int64": "q", "uint8": "B", "uint16": "H", "uint32": "I", "uint64": "Q",
-}  # fmt: skip
 
 
 def element_type(description: object) -> DType | None:
@@ -56,11 +52,11 @@ def _from_buffer(data: object, description: Record, shape: Any, order: str, axes
 
 def _scalar(description: Record, data: Any = None) -> object:
     dtype = element_type(description)
-    if dtype is None or dtype.name not in _SCALAR_LAYOUTS:
+    if dtype is None or dtype.name not in STRUCT_CODES:
         is_text = isinstance(code := description.args[0], str) and code.startswith("U")
         return data[:4096].decode("utf-32-le", "replace").rstrip("\0") if is_text and isinstance(data, bytes) else None
     raw = data.encode("utf-8", "surrogateescape") if isinstance(data, str) else data
-    parts = struct.unpack((">" if description.state[1] == ">" else "<") + _SCALAR_LAYOUTS[dtype.name], raw)
+    parts = struct.unpack((">" if description.state[1] == ">" else "<") + STRUCT_CODES[dtype.name], raw)
     return complex(*parts) if dtype.kind == "complex" else parts[0]
 
 

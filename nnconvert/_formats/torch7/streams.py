@@ -7,12 +7,11 @@ from struct import Struct
 
 from nnconvert._errors import blaming, damaged, truncated
 from nnconvert._formats.parsing.cursor import Cursor
-from nnconvert._model.dtype import INT64, DType
+from nnconvert._model.dtype import INT64, STRUCT_CODES, DType
 from nnconvert._model.source import Source
 from nnconvert._model.storage import Bytes, ComputedStorage, FileStorage, Storage
 
 _INT, _DOUBLE = Struct("<i"), Struct("<d")
-_STRUCT_CODES = {"float64": "d", "float32": "f", "float16": "e", "int64": "q", "int32": "i", "int16": "h"}
 _LONGEST_NUMBER = 40
 _LONGEST_PIECE = 1 << 16
 
@@ -130,7 +129,7 @@ class TextStorage:
     def _pack(self, words: list[bytes]) -> bytes:
         parse = float if self._dtype.kind == "float" else int
         try:
-            return struct.pack(f"<{len(words)}{_STRUCT_CODES[self._dtype.name]}", *map(parse, words))
+            return struct.pack(f"<{len(words)}{STRUCT_CODES[self._dtype.name]}", *map(parse, words))
         except (ValueError, OverflowError, struct.error):
             with blaming(self._source.shown_as):
                 raise damaged(f"a tensor holds text that is no {self._dtype} number") from None

@@ -1,39 +1,52 @@
 """What a checkpoint holds beside its weights, as JSON values of bounded size."""
 
 import struct
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from nnconvert._errors import UnreadableError
 from nnconvert._model.checkpoint import Checkpoint
+from nnconvert._model.dtype import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, STRUCT_CODES
 from nnconvert._model.module import Module, join
 from nnconvert._model.record import Record, Reference
 from nnconvert._model.tensor import Tensor
 from nnconvert._model.walk import members, step_name
 from nnconvert._wording import plural, shape_text
 
+# Past these a value is abbreviated, where `_limits` would refuse the file.
 _MOST_DEPTH = 8
-_MOST_MEMBERS = 1_000
-_MOST_VALUES = 20_000
-_MOST_CHARACTERS = 10_000
-_SCALAR_LAYOUTS = {"float64": "<d", "float32": "<f", "float16": "<e", "int64": "<q", "int32": "<i"}
+_MOST_MEMBERS = 1_000  # of one dict or list
+_MOST_VALUES = 20_000  # in all, since shared references multiply
+_MOST_CHARACTERS = 10_000  # of one text
+_SHOWN_AS_NUMBERS = (FLOAT64, FLOAT32, FLOAT16, INT64, INT32)
 
 
 def describe_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Header facts, then all that stands beside the weights on the way from the top of the file to them."""
+    """The header's facts, then what was saved beside the weights."""
     summary = _Summary()
     described = {key: summary.of(value) for key, value in checkpoint.contents.metadata.items()}
-    path, holder = "", checkpoint.contents.root
-    while holder is not None:
-        entries = {join(path, step_name(key, n)): value for n, (key, value) in enumerate(members(holder).items())}
-        is_weights = path == (checkpoint.key or "")
-        next_key = next((key for key in entries if f"{checkpoint.key}.".startswith(f"{key}.") and key != path), None)
-        for key, value in entries.items():
-            is_taken = is_weights and key not in checkpoint.others and _holds_weights(value)
-            if key != next_key and not is_taken and not _is_model(value) and len(described) < _MOST_MEMBERS:
-                described[key] = summary.of(value)
-        path, holder = (next_key, entries[next_key]) if next_key and not is_weights else (path, None)
+    for key, value in _beside_the_weights(checkpoint):
+        if len(described) < _MOST_MEMBERS and not _is_model(value):
+            described[key] = summary.of(value)
     return described
+
+
+def _beside_the_weights(checkpoint: Checkpoint) -> Iterator[tuple[str, object]]:
+    """What branches off on the way from the top of the file to the weights, and what lies among them."""
+    path, goal = "", checkpoint.key or ""
+    entries = _entries(path, checkpoint.contents.root)
+    while path != goal:
+        onward = next((key for key in entries if key != path and f"{goal}.".startswith(f"{key}.")), None)
+        yield from ((key, value) for key, value in entries.items() if key != onward)
+        if onward is None:
+            return
+        path, entries = onward, _entries(onward, entries[onward])
+    yield from ((key, value) for key, value in entries.items() if key in checkpoint.others or not _holds_weights(value))
+
+
+def _entries(path: str, value: object) -> dict[str, object]:
+    return {join(path, step_name(key, n)): member for n, (key, member) in enumerate(members(value).items())}
 
 
 def _holds_weights(value: object) -> bool:
@@ -49,7 +62,7 @@ def _is_model(value: object) -> bool:
 class _Summary:
     def __init__(self) -> None:
         self._values_left = _MOST_VALUES
-        self._open: list[int] = []
+        self._ancestors: list[int] = []
 
     def of(self, value: object) -> Any:
         self._values_left -= 1
@@ -78,12 +91,12 @@ class _Summary:
             held = dict(enumerate(sorted(step_name(member, 0) for member in value)))
         if "param_groups" in held:
             held = {"param_groups": [_settings(group) for group in members(held["param_groups"]).values()]}
-        is_too_much = len(held) > min(_MOST_MEMBERS, self._values_left) or len(self._open) == _MOST_DEPTH
-        if id(value) in self._open or is_too_much:
+        is_too_much = len(held) > min(_MOST_MEMBERS, self._values_left) or len(self._ancestors) == _MOST_DEPTH
+        if id(value) in self._ancestors or is_too_much:
             return f"<{plural(len(held), 'item')}>"
-        self._open.append(id(value))
+        self._ancestors.append(id(value))
         described = {step_name(key, n): self.of(member) for n, (key, member) in enumerate(held.items())}
-        self._open.pop()
+        self._ancestors.pop()
         if isinstance(value, Record) and not (value.items or value.fields):
             arguments = ", ".join(map(str, described.values()))[:_MOST_CHARACTERS]
             return list(described.values()) if value.elements else f"{value.class_name}({arguments})"
@@ -96,7 +109,7 @@ def _settings(group: object) -> dict[object, object]:
 
 def _tensor(tensor: Tensor) -> object:
     """A score or a step is often saved as a tensor of one value."""
-    if tensor.numel == 1 and tensor.storage and tensor.storage.nbytes <= 8 and tensor.dtype.name in _SCALAR_LAYOUTS:
+    if tensor.numel == 1 and tensor.storage and tensor.storage.nbytes <= 8 and tensor.dtype in _SHOWN_AS_NUMBERS:
         with suppress(UnreadableError):
-            return struct.unpack(_SCALAR_LAYOUTS[tensor.dtype.name], tensor.read())[0]
+            return struct.unpack("<" + STRUCT_CODES[tensor.dtype.name], tensor.read())[0]
     return f"<{tensor.dtype} {shape_text(tensor.shape)}>"
