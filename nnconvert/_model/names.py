@@ -1,7 +1,7 @@
 """Dotted names: the steps that wrappers add to them, and the order that their numbers give."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 _WRAPPER_STEP = re.compile(r"(?<![^.])(?:module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _NUMBER = re.compile(r"[0-9]+")
@@ -11,6 +11,16 @@ _NUMBER_WIDTH = 20
 def without_wrappers(name: str) -> str:
     """Without the steps that DataParallel, torch.compile, FSDP and activation checkpointing add."""
     return _WRAPPER_STEP.sub("", name) if "mod" in name else name
+
+
+def wrapper_prefix(names: Collection[str]) -> str:
+    """The wrappers' steps that every name starts with."""
+    first, prefix = next(iter(names), ""), ""
+    while step := _WRAPPER_STEP.match(first, len(prefix)):
+        if not all(name.startswith(prefix + step[0]) for name in names):
+            break
+        prefix += step[0]
+    return prefix
 
 
 def without_numbers(name: str) -> str:

@@ -1,12 +1,11 @@
 """`--strip-prefix` and `--rename`."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 
 from nnconvert._errors import UsageError
-
-WRAPPER_PREFIXES = ("module.", "_orig_mod.")
+from nnconvert._model.names import wrapper_prefix
 
 
 def new_names(
@@ -33,13 +32,9 @@ def new_names(
     return renamed
 
 
-def leftover_prefix(names: Iterable[str]) -> list[str]:
+def leftover_prefix(names: Collection[str]) -> list[str]:
     """A note if a wrapper's prefix is still there: most loaders then load nothing, and do not complain."""
-    names = list(names)
-    prefix = ""
-    while wrapper := next((w for w in WRAPPER_PREFIXES if all(n.startswith(prefix + w) for n in names)), None):
-        prefix += wrapper
-    if prefix:
+    if prefix := wrapper_prefix(names):
         return [f"every name starts with {prefix!r}; add --strip-prefix {prefix} if the model is not wrapped"]
     if any("_orig_mod." in name for name in names):
         return ["some names hold torch.compile's '_orig_mod.'; add --rename '_orig_mod\\.=' to remove it"]

@@ -1,4 +1,10 @@
-from nnconvert._model.names import in_model_order, without_wrappers
+from nnconvert._model.names import in_model_order, without_wrappers, wrapper_prefix
+
+
+def test_a_wrapper_prefix_is_one_that_every_name_has():
+    assert wrapper_prefix(["_orig_mod.module.fc.weight", "_orig_mod.module.fc.bias"]) == "_orig_mod.module."
+    assert wrapper_prefix(["module.module.weight", "module.modules.0"]) == "module."
+    assert wrapper_prefix(["module.weight", "head.weight"]) == wrapper_prefix([]) == ""
 
 
 def test_only_whole_steps_are_wrappers():
