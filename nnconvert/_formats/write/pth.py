@@ -14,7 +14,7 @@ _START, _STOP, _MARK, _TUPLE, _CALL, _FALSE = b"\x80\x02", b".", b"(", b"t", b"R
 _EMPTY_DICT, _SET_ITEM, _PERSISTENT_ID, _GLOBAL, _TEXT, _LONG = b"}", b"s", b"Q", b"c", b"X", b"\x8a"
 
 
-def write_pth(path: Path, tensors: Mapping[str, Tensor], track: Track = iter) -> None:
+def write_pth(path: Path, tensors: Mapping[str, Tensor], track: Track) -> None:
     """Tied tensors are stored once, and come back tied."""
     owners: dict[Hashable, tuple[int, str]] = {}
     items = []

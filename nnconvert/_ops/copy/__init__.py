@@ -1,6 +1,5 @@
 """The `copy` command: pairs the tensors of two models, and writes DST with SRC's values."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +22,7 @@ from nnconvert._ops.copy.report import (
 )
 from nnconvert._ops.copy.sharing import Sharing, find_sharing
 from nnconvert._ops.open import Model, PathLike, as_checkpoint
+from nnconvert._ops.overflows import Overflows
 from nnconvert._ops.pairing.layers import grouped, layer_name
 from nnconvert._ops.pairing.weights import adapted, weights_of
 from nnconvert._ops.progress import Progress
@@ -73,7 +73,7 @@ def copy(
     if by == "position" and any(side.format.startswith("safetensors") for side in (source, target)):
         notes.append("safetensors files often list their tensors sorted by name; check the pairs with --dry-run")
 
-    overflows: Counter[str] = Counter()
+    overflows = Overflows()
     values = new_values(list(plan.pairs.values()), overflows)
     sharing = find_sharing(target.tensors, values)
     values |= {name: tensor for name, (_, tensor) in sharing.filled.items()}
@@ -93,8 +93,7 @@ def copy(
     with blaming(target.path):
         files = write_copy(target, values, out, to, force=force, inputs=inputs, progress=progress)
     if overflows:
-        count = plural(overflows.total(), "value")
-        report.notes.append(f"overflow: {count} did not fit DST's dtype, in {listing(list(overflows))}")
+        report.notes.append(overflows.note("DST's dtype"))
     return replace(report, files=files, overflows=dict(overflows))
 
 

@@ -1,6 +1,5 @@
 """Writes the result of a copy: DST with new weights, or the weights alone."""
 
-from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -17,6 +16,7 @@ from nnconvert._ops.copy.plan import Pair
 from nnconvert._ops.export.paths import output_path, target_format
 from nnconvert._ops.export.weights import write_weights
 from nnconvert._ops.open import PathLike
+from nnconvert._ops.overflows import Overflows
 from nnconvert._ops.pairing.weights import adapted
 from nnconvert._ops.progress import Meter, Progress
 
@@ -40,11 +40,8 @@ def weights_format(target: Checkpoint, out: PathLike | None, to: str | None, not
     return to
 
 
-def new_values(pairs: list[Pair], overflows: Counter[str]) -> dict[str, Tensor]:
+def new_values(pairs: list[Pair], overflows: Overflows) -> dict[str, Tensor]:
     """Lazy, in DST's layouts and dtypes. Pairs that would get the same bytes get one Tensor."""
-
-    def record(name: str, count: int) -> None:
-        overflows[name] += count
 
     made: dict[Hashable, Tensor] = {}
     values = {}
@@ -54,7 +51,7 @@ def new_values(pairs: list[Pair], overflows: Counter[str]) -> dict[str, Tensor]:
         if tensor.dtype != dtype and dtype.kind in ("int", "uint", "bool"):
             tensor = computed_tensor(dtype, tensor.shape, partial(_exactly, source.name, tensor, dtype))
         elif tensor.dtype != dtype:
-            tensor = cast(tensor, dtype, partial(record, target.name))
+            tensor = cast(tensor, dtype, partial(overflows.add, target.name))
         values[target.name] = made.setdefault(key, tensor)
     return values
 
@@ -89,7 +86,6 @@ def write_copy(
         raise UnsupportedError(f"{quantized[0]} is quantized, which --{to} cannot hold. Use a DST with real values.")
     path = output_path(target.path, out, to, is_sharded=False)
     meter = Meter(progress, sum(tensor.nbytes for tensor in tensors.values()))
-    metadata = target.contents.metadata if target.format.startswith("safetensors") else {}
     with staged_file(path, force=force, inputs=inputs) as staged:
-        write_weights(staged, to, tensors, {k: v for k, v in metadata.items() if isinstance(v, str)}, meter.track)
+        write_weights(staged, to, tensors, target, meter.track)
     return [path]

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,9 +14,10 @@ from nnconvert._formats.write.stream import Track
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import DType
 from nnconvert._model.tensor import Tensor, find_ties
+from nnconvert._ops.overflows import Overflows
 from nnconvert._ops.progress import Meter, Progress
 from nnconvert._ops.rename import leftover_prefix, new_names
-from nnconvert._wording import listing, plural
+from nnconvert._wording import listing
 
 Tensors = dict[str, Tensor]
 
@@ -46,7 +46,7 @@ def export_weights(
     checkpoint: Checkpoint, out: Path, to: str, options: WeightOptions, *, force: bool, progress: Progress | None
 ) -> WeightExport:
     notes: list[str] = []
-    overflows: Counter[str] = Counter()
+    overflows = Overflows()
     tensors = _writable(checkpoint, options, notes)
     stored = {id(tensor.storage): tensor.storage.nbytes for tensor in tensors.values() if tensor.storage}
     _limits.EXPANDED_BYTES.check(sum(tensor.nbytes for tensor in tensors.values()) - sum(stored.values()))
@@ -57,28 +57,27 @@ def export_weights(
         tensors = _cast(tensors, options.dtype, overflows)
 
     shards = _split(tensors, out, options.max_shard_bytes)
-    is_safetensors = checkpoint.format.startswith("safetensors")
-    metadata = {k: v for k, v in checkpoint.contents.metadata.items() if is_safetensors and isinstance(v, str)}
     meter = Meter(progress, sum(tensor.nbytes for tensor in tensors.values()))
     with staged_folder(out.parent, force=force, inputs=checkpoint.contents.files) as stage:
         paths = [stage.path(name) for name in shards]
         if options.max_shard_bytes:
             paths += _write_index(stage, out, shards, notes)
         for path, shard in zip(paths, shards.values(), strict=False):
-            write_weights(path, to, shard, metadata, meter.track)
+            write_weights(path, to, shard, checkpoint, meter.track)
     if overflows:
-        count = plural(overflows.total(), "value")
-        notes.append(f"overflow: {count} did not fit {options.dtype}, in {listing(list(overflows))}; bf16 holds more")
+        notes.append(f"{overflows.note(str(options.dtype))}; bf16 holds more")
     files = [out.with_name(path.name) for path in paths]
     size = sum(file.stat().st_size for file in files)
     return WeightExport(to, files, checkpoint.key, len(tensors), size, dict(overflows), notes)
 
 
-def write_weights(path: Path, to: str, tensors: Tensors, metadata: Mapping[str, str], track: Track) -> None:
+def write_weights(path: Path, to: str, tensors: Tensors, origin: Checkpoint, track: Track) -> None:
+    """From one safetensors file to another, the metadata is kept."""
     if to == "safetensors":
         from nnconvert._formats.write.safetensors import write_safetensors
 
-        write_safetensors(path, tensors, metadata, track)
+        metadata = origin.contents.metadata if origin.format.startswith("safetensors") else {}
+        write_safetensors(path, tensors, {key: text for key, text in metadata.items() if isinstance(text, str)}, track)
     elif to == "pth":
         from nnconvert._formats.write.pth import write_pth
 
@@ -114,16 +113,13 @@ def _writable(checkpoint: Checkpoint, options: WeightOptions, notes: list[str]) 
     return tensors
 
 
-def _cast(tensors: Tensors, dtype: DType, overflows: Counter[str]) -> Tensors:
+def _cast(tensors: Tensors, dtype: DType, overflows: Overflows) -> Tensors:
     from nnconvert._model.cast import cast
-
-    def record(name: str, count: int) -> None:
-        overflows[name] += count
 
     results: dict[Hashable, Tensor] = {}  # by place, so that ties survive
     for name, tensor in tensors.items():
         is_real = tensor.dtype.kind in ("float", "quantized")
-        results.setdefault(tensor.place, cast(tensor, dtype, partial(record, name)) if is_real else tensor)
+        results.setdefault(tensor.place, cast(tensor, dtype, partial(overflows.add, name)) if is_real else tensor)
     return {name: results[tensor.place] for name, tensor in tensors.items()}
 
 
