@@ -118,3 +118,9 @@ def test_each_input_takes_its_own_key_and_old_sources_need_no_counter(cli):
     torch.save({"student": norm, "teacher": nn.BatchNorm1d(2).state_dict(prefix="bn.")}, "dst.pth")
     assert cli("copy", "src.pth", "dst.pth", "-o", "out.pth", "--src-key", "ema", "--dst-key", "teacher").code == 0
     torch.testing.assert_close(torch.load("out.pth"), {"student": norm, "teacher": norm | old})
+
+
+def test_an_output_name_that_the_system_rejects(cli, twins):
+    code, _, err = cli("copy", "src.pth", "src.pth", "-o", "x" * 300)
+    assert code == 2
+    assert "cannot write" in err

@@ -10,7 +10,7 @@ from nnconvert._formats.folders import MODEL_SUFFIXES, model_files, visible_entr
 from nnconvert._formats.parsing.zip_archive import read_zip
 from nnconvert._formats.patch.archive import copy_archive, mend_checksums
 from nnconvert._formats.patch.edits import Edit, apply_edits, stored_edits
-from nnconvert._formats.write.output import Stage, staged_folder
+from nnconvert._formats.write.output import Stage, names_a_folder, staged_folder
 from nnconvert._formats.write.stream import Track
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.source import Source
@@ -67,7 +67,7 @@ def _output_names(checkpoint: Checkpoint, out: str | os.PathLike[str]) -> tuple[
     if checkpoint.path.is_dir() and path.suffix.lower() not in MODEL_SUFFIXES:
         companions = {file: name for file, name in _companions(main.parent).items() if file not in others}
         return path, {main: main.name} | _side_file_names(main.name, others) | companions
-    if path.is_dir() or os.fspath(out).endswith(("/", os.sep)):
+    if names_a_folder(out):
         path /= main.name
     return path.parent, {main: path.name} | _side_file_names(path.name, others)
 

@@ -1,5 +1,6 @@
 """Outputs appear whole or not at all: they are written in a hidden folder, then renamed into place together."""
 
+import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -83,6 +84,13 @@ def staged_file(path: Path, *, force: bool, inputs: Iterable[Path] = ()) -> Iter
     """The place to write one output."""
     with staged_folder(path.parent, force=force, inputs=inputs) as stage:
         yield stage.path(path.name)
+
+
+def names_a_folder(out: str | os.PathLike[str]) -> bool:
+    """A name that the system rejects names none, and is reported when it is written."""
+    with suppress(OSError):
+        return os.fspath(out).endswith(("/", os.sep)) or Path(out).is_dir()
+    return False
 
 
 def _identity(path: Path) -> tuple[int, int]:

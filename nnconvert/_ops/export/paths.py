@@ -1,10 +1,9 @@
 """What `export` reads and writes when it is not told."""
 
-import os
-from contextlib import suppress
 from pathlib import Path
 
 from nnconvert._errors import UsageError
+from nnconvert._formats.write.output import names_a_folder
 from nnconvert._ops.open import PathLike
 from nnconvert._wording import listing
 
@@ -30,10 +29,7 @@ def output_path(source: Path, out: PathLike | None, to: str, is_sharded: bool) -
         source = source.resolve() if source.name in ("", "..") else source
         return source.with_name(f"{_stem(source)}.{to}")
     path = Path(out)
-    is_folder = os.fspath(out).endswith(("/", os.sep))
-    with suppress(OSError):  # a name that the system rejects is reported when it is written
-        is_folder |= path.is_dir()
-    if not is_folder and (not is_sharded or path.suffix.lower() in _FORMAT_BY_SUFFIX):
+    if not names_a_folder(out) and (not is_sharded or path.suffix.lower() in _FORMAT_BY_SUFFIX):
         return path
     if to == "safetensors":
         return path / "model.safetensors"
