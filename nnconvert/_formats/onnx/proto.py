@@ -8,11 +8,11 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import numpy_helper
 
 from nnconvert._errors import UnsupportedError, damaged
-from nnconvert._formats.onnx.tensors import NAME
+from nnconvert._formats.parsing import onnx_fields as pb
 from nnconvert._formats.parsing.cursor import Cursor
 from nnconvert._formats.parsing.neighbours import neighbour
 from nnconvert._formats.parsing.wire import Message, Span, Wire, field_header, fields, varint
-from nnconvert._formats.write.onnx import GRAPH_INITIALIZER, MODEL_GRAPH, write_with_weights
+from nnconvert._formats.write.onnx import write_with_weights
 from nnconvert._formats.write.stream import Track
 from nnconvert._model.arrays import from_array
 from nnconvert._model.dtype import BY_ONNX
@@ -27,12 +27,10 @@ _SOURCE_MARKS = ("pkg.torch.", "pkg.onnxscript.")
 def read_proto(path: Path, tensors: Mapping[str, Tensor]) -> tuple[onnx.ModelProto, dict[str, Tensor]]:
     """The file without the initializers that are among `tensors`, which stay on disk; and those."""
     wire = Wire(Source(path), "the ONNX model")
-    if wire.source.head[:1] != b"\x08":
-        raise UnsupportedError("this ONNX model is inside an archive or folder. Unpack it, and name the .onnx file.")
-    graph = wire.root().message(MODEL_GRAPH)
-    names = {span: Message(wire, [span]).text(NAME) for span in graph.spans(GRAPH_INITIALIZER)}
+    graph = wire.root().message(pb.Model.GRAPH)
+    names = {span: Message(wire, [span]).text(pb.Tensor.NAME) for span in graph.spans(pb.Graph.INITIALIZERS)}
     lazy = {span: name for span, name in names.items() if name in tensors}
-    parts = wire.root().spans(MODEL_GRAPH)
+    parts = wire.root().spans(pb.Model.GRAPH)
     try:
         model = onnx.ModelProto.FromString(_without(wire.source, Span(0, wire.source.size), parts))
         for part in parts:

@@ -7,6 +7,7 @@ from pathlib import Path
 from nnconvert import _limits
 from nnconvert._errors import damaged
 from nnconvert._formats.foreign import refuse_failed_download
+from nnconvert._formats.parsing import onnx_fields as pb
 from nnconvert._formats.parsing.neighbours import neighbour
 from nnconvert._formats.parsing.wire import Message
 from nnconvert._formats.pytorch.sparse import sparse_tensor
@@ -17,14 +18,13 @@ from nnconvert._model.storage import FileStorage, MissingStorage, Storage
 from nnconvert._model.tensor import Tensor
 from nnconvert._wording import shape_text
 
-# Field numbers from onnx.proto, a message to a line.
-_DIMS, _DATA_TYPE, _INT32_DATA, NAME, _RAW_DATA, _EXTERNAL_DATA, _IS_EXTERNAL = 1, 2, 5, 8, 9, 13, 14
-_SPARSE_VALUES, _SPARSE_INDICES, _SPARSE_DIMS = 1, 2, 3
-_KEY, _VALUE = 1, 2
-
 _COORDINATES = Reference("torch", "sparse_coo")
-_FLOAT_FIELDS = {"float32": 4, "complex64": 4, "float64": 10, "complex128": 10}
-_INTEGER_FIELDS = {"int64": 7, "uint32": 11, "uint64": 11}  # all other types are in int32_data
+_FLOAT_FIELDS = {
+    **dict.fromkeys(("float32", "complex64"), pb.Tensor.FLOAT_DATA),
+    **dict.fromkeys(("float64", "complex128"), pb.Tensor.DOUBLE_DATA),
+}
+# All other types are in INT32_DATA.
+_INTEGER_FIELDS = {"int64": pb.Tensor.INT64_DATA, "uint32": pb.Tensor.UINT64_DATA, "uint64": pb.Tensor.UINT64_DATA}
 
 DTYPES = BY_ONNX | {
     21: DType("uint4", "packed", 1, onnx=21, block=2),
@@ -38,7 +38,7 @@ DTYPES = BY_ONNX | {
 
 
 def key_values(message: Message, number: int) -> dict[str, str]:
-    return {entry.text(_KEY): entry.text(_VALUE) for entry in message.messages(number)}
+    return {entry.text(pb.Entry.KEY): entry.text(pb.Entry.VALUE) for entry in message.messages(number)}
 
 
 class TensorReader:
@@ -53,22 +53,22 @@ class TensorReader:
 
     def dense(self, message: Message) -> Tensor | None:
         """None for strings, and for types newer than this table."""
-        dtype = DTYPES.get(message.integer(_DATA_TYPE))
+        dtype = DTYPES.get(message.integer(pb.Tensor.DATA_TYPE))
         if dtype is None:
             return None
-        tensor = Tensor(dtype, tuple(message.integers(_DIMS)), None)
+        tensor = Tensor(dtype, tuple(message.integers(pb.Tensor.DIMS)), None)
         tensor.storage = self._storage(message, tensor)
         if tensor.storage.nbytes != tensor.nbytes:
             raise damaged(
-                f"{message.text(NAME)!r} is {dtype} {shape_text(tensor.shape)} "
+                f"{message.text(pb.Tensor.NAME)!r} is {dtype} {shape_text(tensor.shape)} "
                 f"and holds {tensor.storage.nbytes:,} bytes, not {tensor.nbytes:,}"
             )
         return tensor
 
     def sparse(self, message: Message) -> tuple[str, Tensor | None]:
-        stored = message.message(_SPARSE_VALUES)
-        name, shape = stored.text(NAME), tuple(message.integers(_SPARSE_DIMS))
-        values, indices = self.dense(stored), self.dense(message.message(_SPARSE_INDICES))
+        stored = message.message(pb.SparseTensor.VALUES)
+        name, shape = stored.text(pb.Tensor.NAME), tuple(message.integers(pb.SparseTensor.DIMS))
+        values, indices = self.dense(stored), self.dense(message.message(pb.SparseTensor.INDICES))
         if values is None or values.dtype.kind == "packed":
             return name, None
         if not indices or indices.dtype != INT64 or indices.shape not in ((values.numel,), (values.numel, len(shape))):
@@ -81,16 +81,17 @@ class TensorReader:
 
     def _storage(self, message: Message, tensor: Tensor) -> Storage:
         dtype = tensor.dtype
-        if dtype.name.startswith("float6") and (tensor.numel % dtype.block or _INT32_DATA in message):
-            problem = f"{message.text(NAME)!r} holds 6-bit floats in a layout that nnconvert lists but cannot read."
+        if dtype.name.startswith("float6") and (tensor.numel % dtype.block or pb.Tensor.INT32_DATA in message):
+            name = message.text(pb.Tensor.NAME)
+            problem = f"{name!r} holds 6-bit floats in a layout that nnconvert lists but cannot read."
             return MissingStorage(self._source, tensor.nbytes, problem)
-        if message.integer(_IS_EXTERNAL):
-            return self._external(key_values(message, _EXTERNAL_DATA), tensor.nbytes)
-        if _RAW_DATA in message:
-            return FileStorage(self._source, *message.spans(_RAW_DATA)[-1])
+        if message.integer(pb.Tensor.IS_EXTERNAL):
+            return self._external(key_values(message, pb.Tensor.EXTERNAL_DATA), tensor.nbytes)
+        if pb.Tensor.RAW_DATA in message:
+            return FileStorage(self._source, *message.spans(pb.Tensor.RAW_DATA)[-1])
         if dtype.name in _FLOAT_FIELDS:
             return message.storage(_FLOAT_FIELDS[dtype.name])
-        number = _INTEGER_FIELDS.get(dtype.name, _INT32_DATA)
+        number = _INTEGER_FIELDS.get(dtype.name, pb.Tensor.INT32_DATA)
         return message.integer_storage(number, tensor.nbytes // dtype.itemsize, dtype.itemsize)
 
     def _external(self, entries: dict[str, str], nbytes: int) -> Storage:

@@ -3,16 +3,11 @@
 import re
 from dataclasses import dataclass, field
 
-from nnconvert._errors import UnsupportedError, blaming
+from nnconvert._errors import blaming
+from nnconvert._formats.parsing import onnx_fields as pb
 from nnconvert._formats.parsing.wire import Wire
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.source import Source
-
-# Field numbers from onnx.proto, a message to a line.
-_GRAPH = 7
-_NODES = 1
-_INPUTS, _OUTPUTS, _OPERATOR, _ATTRIBUTES = 1, 2, 4, 5
-_ATTRIBUTE_NAME, _ATTRIBUTE_INTEGER = 1, 3
 
 _TAKING_SETTINGS = frozenset({"Resize", "Upsample", "Clip", "Pad"})
 # An exporter that transposes a Linear's weight ahead of time gives the result a name like these.
@@ -29,23 +24,22 @@ class Uses:
 def find_uses(checkpoint: Checkpoint) -> Uses:
     source = Source(checkpoint.contents.main_file)
     with blaming(source.shown_as):
-        if source.head[:1] != b"\x08":
-            raise UnsupportedError("this ONNX model is inside an archive. Unpack it, and name the .onnx file.")
         return _uses(Wire(source, "the ONNX model"), f"{checkpoint.part}." if checkpoint.part else "")
 
 
 def _uses(wire: Wire, prefix: str) -> Uses:
     uses, products = Uses(), {}
-    for node in wire.root().message(_GRAPH).messages(_NODES):
-        operator, inputs = node.text(_OPERATOR), [name.removeprefix(prefix) for name in node.texts(_INPUTS)]
+    for node in wire.root().message(pb.Model.GRAPH).messages(pb.Graph.NODES):
+        operator = node.text(pb.Node.OPERATOR)
+        inputs = [name.removeprefix(prefix) for name in node.texts(pb.Node.INPUTS)]
         if len(inputs) < 2:
             continue
         if operator in ("MatMul", "Gemm") and (inputs[1].endswith("weight") or _MADE_UP.fullmatch(inputs[1])):
             uses.transposed[inputs[1]] = not any(
-                attribute.text(_ATTRIBUTE_NAME) == "transB" and attribute.integer(_ATTRIBUTE_INTEGER)
-                for attribute in node.messages(_ATTRIBUTES)
+                attribute.text(pb.Attribute.NAME) == "transB" and attribute.integer(pb.Attribute.INTEGER)
+                for attribute in node.messages(pb.Node.ATTRIBUTES)
             )
-            products[node.text(_OUTPUTS)] = inputs[1]
+            products[node.text(pb.Node.OUTPUTS)] = inputs[1]
         elif operator == "Add":
             for product, bias in (inputs[:2], inputs[1::-1]):
                 if bias.endswith("bias") and _MADE_UP.fullmatch(products.get(product, "")):

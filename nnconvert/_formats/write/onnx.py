@@ -3,11 +3,13 @@
 import struct
 from collections.abc import Iterable, Iterator, Mapping
 from ctypes import c_float
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
 from nnconvert import __version__
 from nnconvert._errors import UnsupportedError
+from nnconvert._formats.parsing import onnx_fields as pb
 from nnconvert._formats.parsing.cursor import Cursor
 from nnconvert._formats.parsing.wire import Span, field_header, fields, varint
 from nnconvert._formats.write.stream import Track, write_tensors
@@ -22,23 +24,18 @@ INLINE_LIMIT = (2 << 30) - (16 << 20)
 # External tensors start on a page, so that they can be mapped. Smaller ones stay inline, for shape inference.
 _PAGE_BYTES = 4096
 
-# Field numbers, from onnx.proto.
-_MODEL_IR, _MODEL_PRODUCER, _MODEL_PRODUCER_VERSION, MODEL_GRAPH, _MODEL_OPSET = 1, 2, 3, 7, 8
-_GRAPH_NODE, _GRAPH_NAME, GRAPH_INITIALIZER, _GRAPH_INPUT, _GRAPH_OUTPUT = 1, 2, 5, 11, 12
-_NODE_INPUT, _NODE_OUTPUT, _NODE_NAME, _NODE_OP, _NODE_ATTRIBUTE = 1, 2, 3, 4, 5
-_TENSOR_DIMS, _TENSOR_TYPE, _TENSOR_NAME, _TENSOR_DATA, _TENSOR_EXTERNAL, _TENSOR_LOCATION = 1, 2, 8, 9, 13, 14
-_ATTRIBUTE_NAME, _ATTRIBUTE_TYPE = 1, 20
 # For each kind of attribute, alone and as a list: its field number and its type code.
 _ATTRIBUTES = {float: ((2, 1), (7, 6)), int: ((3, 2), (8, 7)), str: ((4, 3), (9, 8)), Tensor: ((5, 4), (10, 9))}
 
 
 def write_onnx(path: Path, graph: Graph, track: Track = iter) -> None:
     """The same graph gives the same bytes. From `INLINE_LIMIT` on, the weights go to `data_path(path)`."""
-    model = _field(_MODEL_IR, ir_version(graph.opset))
-    model += _field(_MODEL_PRODUCER, "nnconvert") + _field(_MODEL_PRODUCER_VERSION, __version__)
-    model += _field(_MODEL_OPSET, _field(1, "") + _field(2, graph.opset))
-    structure = _fields(_GRAPH_NODE, map(_node, graph.nodes, node_names(graph))) + _field(_GRAPH_NAME, "model")
-    structure += _fields(_GRAPH_INPUT, map(_port, graph.inputs)) + _fields(_GRAPH_OUTPUT, map(_port, graph.outputs))
+    model = _field(pb.Model.IR_VERSION, ir_version(graph.opset))
+    model += _field(pb.Model.PRODUCER, "nnconvert") + _field(pb.Model.PRODUCER_VERSION, __version__)
+    model += _field(pb.Model.OPSETS, _field(pb.Opset.DOMAIN, "") + _field(pb.Opset.VERSION, graph.opset))
+    structure = _fields(pb.Graph.NODES, map(_node, graph.nodes, node_names(graph))) + _field(pb.Graph.NAME, "model")
+    structure += _fields(pb.Graph.INPUTS, map(_port, graph.inputs))
+    structure += _fields(pb.Graph.OUTPUTS, map(_port, graph.outputs))
     write_with_weights(path, model, structure, graph.constants, track)
 
 
@@ -49,11 +46,11 @@ def write_with_weights(path: Path, model: bytes, graph: bytes, weights: Mapping[
     if len(model) + len(graph) + sum(len(heads[name]) + t.nbytes for name, t in weights.items()) >= INLINE_LIMIT:
         external = {name: tensor for name, tensor in weights.items() if tensor.nbytes >= _PAGE_BYTES}
         places = _write_data(data_path(path), external, track)
-        graph += _fields(GRAPH_INITIALIZER, (heads[name] + place for name, place in places.items()))
+        graph += _fields(pb.Graph.INITIALIZERS, (heads[name] + place for name, place in places.items()))
     starts = {name: _initializer_start(heads[name], t.nbytes) for name, t in weights.items() if name not in external}
     graph_bytes = len(graph) + sum(len(start) + weights[name].nbytes for name, start in starts.items())
     with path.open("wb") as file:
-        file.write(model + field_header(MODEL_GRAPH, graph_bytes) + graph)
+        file.write(model + field_header(pb.Model.GRAPH, graph_bytes) + graph)
         for name, start in starts.items():
             file.write(start)
             write_tensors(file, {name: weights[name]}, track)
@@ -61,7 +58,7 @@ def write_with_weights(path: Path, model: bytes, graph: bytes, weights: Mapping[
 
 def expose(values: Iterable[str]) -> bytes:
     """Bytes that, appended to an ONNX file, make outputs of `values`: protobuf merges a message that occurs again."""
-    return _field(MODEL_GRAPH, _fields(_GRAPH_OUTPUT, (_field(1, name) for name in values)))
+    return _field(pb.Model.GRAPH, _fields(pb.Graph.OUTPUTS, (_field(pb.ValueInfo.NAME, name) for name in values)))
 
 
 def outline(path: Path) -> bytes:
@@ -82,7 +79,7 @@ def outline(path: Path) -> bytes:
             else:
                 yield _external(path, value)
 
-    return b"".join(copied(Span(0, source.size), (MODEL_GRAPH, GRAPH_INITIALIZER, _TENSOR_DATA)))
+    return b"".join(copied(Span(0, source.size), (pb.Model.GRAPH, pb.Graph.INITIALIZERS, pb.Tensor.RAW_DATA)))
 
 
 def data_path(path: Path) -> Path:
@@ -113,14 +110,14 @@ def _write_data(path: Path, tensors: Mapping[str, Tensor], track: Track) -> dict
 
 def _external(path: Path, values: Span) -> bytes:
     facts = {"location": path.name, "offset": str(values.start), "length": str(values.length)}
-    entries = (_field(1, key) + _field(2, value) for key, value in facts.items())
-    return _fields(_TENSOR_EXTERNAL, entries) + _field(_TENSOR_LOCATION, 1)
+    entries = (_field(pb.Entry.KEY, key) + _field(pb.Entry.VALUE, value) for key, value in facts.items())
+    return _fields(pb.Tensor.EXTERNAL_DATA, entries) + _field(pb.Tensor.IS_EXTERNAL, 1)
 
 
 def _initializer_start(head: bytes, nbytes: int) -> bytes:
     """All of an initializer that comes before its values."""
-    head += field_header(_TENSOR_DATA, nbytes)
-    return field_header(GRAPH_INITIALIZER, len(head) + nbytes) + head
+    head += field_header(pb.Tensor.RAW_DATA, nbytes)
+    return field_header(pb.Graph.INITIALIZERS, len(head) + nbytes) + head
 
 
 def _tensor_head(name: str, tensor: Tensor) -> bytes:
@@ -128,13 +125,14 @@ def _tensor_head(name: str, tensor: Tensor) -> bytes:
         raise UnsupportedError(
             f"{name} is {tensor.dtype}, which ONNX cannot hold. Export it as --safetensors or --pth."
         )
-    return _fields(_TENSOR_DIMS, tensor.shape) + _field(_TENSOR_TYPE, tensor.dtype.onnx) + _field(_TENSOR_NAME, name)
+    layout = _fields(pb.Tensor.DIMS, tensor.shape) + _field(pb.Tensor.DATA_TYPE, tensor.dtype.onnx)
+    return layout + _field(pb.Tensor.NAME, name)
 
 
 def _node(node: Node, name: str) -> bytes:
-    wiring = _fields(_NODE_INPUT, node.inputs) + _fields(_NODE_OUTPUT, node.outputs)
-    attributes = _fields(_NODE_ATTRIBUTE, (_attribute(key, value) for key, value in sorted(node.attributes.items())))
-    return wiring + _field(_NODE_NAME, name) + _field(_NODE_OP, node.op) + attributes
+    wiring = _fields(pb.Node.INPUTS, node.inputs) + _fields(pb.Node.OUTPUTS, node.outputs)
+    attributes = _fields(pb.Node.ATTRIBUTES, starmap(_attribute, sorted(node.attributes.items())))
+    return wiring + _field(pb.Node.NAME, name) + _field(pb.Node.OPERATOR, node.op) + attributes
 
 
 def _attribute(name: str, value: Any) -> bytes:
@@ -142,18 +140,21 @@ def _attribute(name: str, value: Any) -> bytes:
     items = list(value) if is_list else [value]
     kind: type = next((kind for kind in (Tensor, str, float) if any(isinstance(item, kind) for item in items)), int)
     if kind is Tensor:
-        items = [_tensor_head(name, item) + _field(_TENSOR_DATA, bytes(item.read())) for item in items]
+        items = [_tensor_head(name, item) + _field(pb.Tensor.RAW_DATA, bytes(item.read())) for item in items]
     else:
         items = list(map(kind, items))
     number, code = _ATTRIBUTES[kind][is_list]
-    return _field(_ATTRIBUTE_NAME, name) + _fields(number, items) + _field(_ATTRIBUTE_TYPE, code)
+    return _field(pb.Attribute.NAME, name) + _fields(number, items) + _field(pb.Attribute.TYPE, code)
 
 
 def _port(port: Port) -> bytes:
-    """A ValueInfoProto: name (1) and type (2), which is a tensor (1) of an element type (1) and a shape (2)."""
-    axes = (b"" if axis is None else _field(2 if isinstance(axis, str) else 1, axis) for axis in port.axes)
-    tensor_type = _field(1, port.dtype.onnx or 0) + _field(2, _fields(1, axes))
-    return _field(1, port.name) + _field(2, _field(1, tensor_type))
+    shape = _fields(pb.Shape.AXES, map(_axis, port.axes))
+    tensor_type = _field(pb.TensorType.ELEMENT_TYPE, port.dtype.onnx or 0) + _field(pb.TensorType.SHAPE, shape)
+    return _field(pb.ValueInfo.NAME, port.name) + _field(pb.ValueInfo.TYPE, _field(pb.Type.TENSOR, tensor_type))
+
+
+def _axis(axis: int | str | None) -> bytes:
+    return b"" if axis is None else _field(pb.Axis.SYMBOL if isinstance(axis, str) else pb.Axis.SIZE, axis)
 
 
 def _fields(number: int, values: Iterable[int | float | str | bytes]) -> bytes:
