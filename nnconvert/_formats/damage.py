@@ -1,8 +1,12 @@
 """The traces that a bad download or transfer leaves in a file of any format."""
 
+import struct
+
 from nnconvert._errors import UnreadableError
 from nnconvert._model.source import Source
 
+# What a parser raises when a value has another type or length than its writer ever gives it.
+MALFORMED = (AttributeError, LookupError, TypeError, ValueError, ArithmeticError, struct.error)
 _SAMPLE_BYTES = 1 << 16
 _SHORT_TAIL_BYTES = 256
 

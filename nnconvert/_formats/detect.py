@@ -2,7 +2,6 @@
 
 import gc
 import re
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -18,8 +17,6 @@ from nnconvert._model.source import Source
 # `foreign` must first have turned away the files that are no models.
 READERS = ("safetensors", "pytorch", "npz", "gguf", "wrappers", "shards", "foreign", "torch7", "bigdl", "onnx")
 _SMALLEST_MODEL = 32
-# What a parser raises when a value has another type or length than its writer ever gives it.
-_MALFORMED = (AttributeError, LookupError, TypeError, ValueError, ArithmeticError, struct.error)
 
 
 def read_contents(path: Path, weight_file: Path | None = None) -> Contents:
@@ -83,7 +80,7 @@ def _parsing() -> Iterator[None]:
         raise damaged("its structure is nested too deeply") from None
     except MemoryError:
         raise UnreadableError("its structure is too large for the free memory. If it is sound, free more.") from None
-    except _MALFORMED as error:
+    except damage.MALFORMED as error:
         raise damaged(f"its structure is malformed ({type(error).__name__}: {str(error)[:100]})") from error
     finally:
         if was_collecting:

@@ -5,6 +5,7 @@ from typing import Any
 
 from nnconvert import _limits
 from nnconvert._errors import UnsupportedError, damaged, truncated
+from nnconvert._formats.parsing.budget import Budget
 from nnconvert._formats.parsing.cursor import Cursor
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.dtype import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, DType
@@ -73,7 +74,7 @@ class _Header:
         self.cursor = Cursor(source, 4, "its metadata")
         self.is_big_endian = source.head[4:6] == b"\0\0"  # nothing else marks it: the version is a small number
         self._layouts = {kind: Struct("<>"[self.is_big_endian] + code) for kind, code in _SCALAR_CODES.items()}
-        self._declared = 0
+        self._budget = Budget(source.size)
 
     def scalar(self, kind: int) -> Any:
         if kind not in self._layouts:
@@ -83,8 +84,7 @@ class _Header:
     def expect(self, items: int) -> None:
         if items > self.cursor.remaining:
             raise truncated(self.cursor.what)
-        self._declared += items
-        _limits.RECORDS.check(self._declared)
+        self._budget.spend(items)
 
     def string(self) -> str:
         length = self.scalar(_UINT64)

@@ -8,6 +8,7 @@ from nnconvert._errors import UnreadableError, damaged
 from nnconvert._formats.bigdl.graph import Edge, Wiring
 from nnconvert._formats.bigdl.java_stream import parse
 from nnconvert._formats.bigdl.modules import BUFFER_NAMES, build_module, in_holding_order, notes_on
+from nnconvert._formats.parsing.budget import Budget
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.module import Module
 from nnconvert._model.record import Record
@@ -36,7 +37,7 @@ def read_java(source: Source) -> Contents:
             f"this is a Java object stream that holds {held}, not a BigDL model. "
             "Of a training checkpoint, name the file that starts with `model`."
         )
-    reader = _Reader()
+    reader = _Reader(Budget(source.size))
     root = reader.module(top, 0)
     writer = "BigDL 2" if ".dllib." in root.class_name else "BigDL 0.x"
     references = sorted({module.class_name for module in reader.modules.values()})
@@ -46,11 +47,11 @@ def read_java(source: Source) -> Contents:
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, budget: Budget) -> None:
         self.modules: dict[Record, Module] = {}
         self.left_out = 0
         self._started: set[Record] = set()
-        self._work = 0
+        self._budget = budget
 
     def module(self, record: Record, depth: int) -> Module:
         _limits.TREE_DEPTH.check(depth)  # which also ends a container that holds itself
@@ -76,15 +77,10 @@ class _Reader:
         wiring = self._wiring(nodes, fields) if "inputs" in fields and "outputs" in fields else None
         return build_module(class_name, settings, tensors, children, wiring)
 
-    def _count(self, work: int) -> None:
-        """Objects can share one long list, so the bytes of the file do not bound the work."""
-        self._work += work
-        _limits.RECORDS.check(self._work)
-
     def _fields(self, value: object) -> dict[str, Any]:
         """Under the names in the source: Scala puts the class before a private field that a closure uses."""
         stored = value.fields if isinstance(value, Record) else {}
-        self._count(1 + len(stored))
+        self._budget.spend(1 + len(stored))
         return {
             _SPECIALISED.sub("", name).rpartition("$$")[2]: item for name, item in stored.items() if item is not None
         }
@@ -96,7 +92,7 @@ class _Reader:
             is_list = sequence.class_name.endswith("List$SerializationProxy")
             sequence = sequence.elements[:-1] if is_list else array and array[: sequence.fields.get("size0")]
         items = sequence if isinstance(sequence, list) else []
-        self._count(len(items))
+        self._budget.spend(len(items))
         return items
 
     def _state(self, class_name: str, fields: dict[str, Any]) -> dict[str, Any]:

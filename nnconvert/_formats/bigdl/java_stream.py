@@ -7,6 +7,7 @@ from typing import Any
 
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError, damaged
+from nnconvert._formats.parsing.budget import Budget
 from nnconvert._formats.parsing.cursor import Cursor
 from nnconvert._model.dtype import BOOL, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64
 from nnconvert._model.record import Record, Reference
@@ -50,7 +51,7 @@ class _Parser:
     def __init__(self, source: Source) -> None:
         self._cursor = Cursor(source, 4, "the Java object stream")
         self._handles: list[Any] = []
-        self._records = 0
+        self._budget = Budget(source.size)
         self._composites = {
             _OBJECT: self._object,
             _CLASS_DESCRIPTION: self._class_description,
@@ -66,11 +67,11 @@ class _Parser:
             if code in self._composites:
                 stack.append(self._composites[code]())
                 _limits.NESTING.check(len(stack))
-                self._count(_COMPOSITE_COST)
+                self._budget.spend(_COMPOSITE_COST)
                 value = None
             else:
                 value = self._simple(code)
-                self._count(1)
+                self._budget.spend(1)
             while stack:
                 try:
                     stack[-1].send(value)
@@ -80,10 +81,6 @@ class _Parser:
                     value = finished.value
             else:
                 return value
-
-    def _count(self, records: int) -> None:
-        self._records += records
-        _limits.RECORDS.check(self._records)
 
     def _number(self, layout: Struct) -> int:
         return int(self._cursor.unpack(layout)[0])
@@ -108,7 +105,7 @@ class _Parser:
                 raise damaged("it refers to an object that it does not hold")
             return self._handles[index]
         if code in (_STRING, _LONG_STRING):
-            self._count(_COMPOSITE_COST)
+            self._budget.spend(_COMPOSITE_COST)
             return self._keep(self._text(_U16 if code == _STRING else _I64))
         if code in (_BLOCK, _LONG_BLOCK):  # a class's own raw data, such as a table's size
             self._cursor.skip(self._number(_U8 if code == _BLOCK else _I32))
@@ -127,7 +124,7 @@ class _Parser:
     def _class_description(self) -> _Reading:
         described = self._keep(_Class(self._text()))
         described.flags, count = self._cursor.unpack(_CLASS_HEADER)
-        self._count(count * _COMPOSITE_COST)
+        self._budget.spend(count * _COMPOSITE_COST)
         codes = []
         for _ in range(count):
             kind, name = self._cursor.take(1).decode("latin-1"), self._text()
@@ -153,7 +150,7 @@ class _Parser:
             yield from self._annotation(record.elements)
             return record
         for level in described.lineage:
-            self._count(1 + len(level.primitive_names) // _COMPOSITE_COST)
+            self._budget.spend(1 + len(level.primitive_names) // _COMPOSITE_COST)
             if level.primitive_names:
                 record.state.update(zip(level.primitive_names, self._cursor.unpack(level.primitives), strict=True))
             for name in level.object_names:

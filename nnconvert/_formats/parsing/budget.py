@@ -1,4 +1,4 @@
-"""The limits of one pickled file, counted across all its pickles."""
+"""The work that a parser has done for one file, held against the limits."""
 
 from typing import Any
 
@@ -6,16 +6,16 @@ from nnconvert import _limits
 
 
 class Budget:
-    """Counts the work that a few opcodes can multiply by referring to one large value again and again."""
+    """A file's size does not bound that work: a few bytes can refer to one large value again and again."""
 
     def __init__(self, file_bytes: int) -> None:
-        self._objects = 0
+        self.spent = 0
         self._bytes = -2 * file_bytes  # a sound file's bytes may be decoded, and then parsed
         self._keys_by_hash: dict[int, set[object]] = {}
 
     def spend(self, objects: int) -> None:
-        self._objects += objects
-        _limits.RECORDS.check(self._objects)
+        self.spent += objects
+        _limits.RECORDS.check(self.spent)
 
     def spend_bytes(self, count: int) -> None:
         self._bytes += count

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError, damaged, truncated
+from nnconvert._formats.damage import MALFORMED
 from nnconvert._formats.parsing.budget import Budget
 from nnconvert._model.record import Record, Reference
 
@@ -73,15 +74,7 @@ class Unpickler:
             self.budget.spend(1)
             self.memo.clear()
             return self.stack.pop(), position + 1
-        except (
-            AttributeError,
-            LookupError,
-            TypeError,
-            ValueError,
-            ArithmeticError,
-            RecursionError,
-            struct_error,
-        ) as error:
+        except (*MALFORMED, RecursionError) as error:
             if isinstance(error, IndexError | struct_error) and position + _U64.size >= len(data):
                 raise truncated("a pickle") from None
             raise damaged(f"its pickle makes no sense at byte {position:,}") from error

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from nnconvert import _limits
 from nnconvert._errors import damaged, truncated
+from nnconvert._formats.parsing.budget import Budget
 from nnconvert._formats.parsing.cursor import Cursor
 from nnconvert._model.source import Source
 from nnconvert._model.storage import ComputedStorage, FileStorage, Storage
@@ -87,18 +88,14 @@ class Wire:
 
     def __init__(self, source: Source, what: str) -> None:
         self.source, self.cursor = source, Cursor(source, what=what)
-        self._records = 0
+        self.budget = Budget(source.size)
 
     def root(self) -> "Message":
         return Message(self, [Span(0, self.source.size)])
 
-    def count(self, records: int) -> None:
-        self._records += records
-        _limits.RECORDS.check(self._records)
-
     @property
     def fields_left(self) -> int:
-        return _limits.RECORDS.most - self._records
+        return _limits.RECORDS.most - self.budget.spent
 
     def read(self, span: Span) -> bytes:
         _limits.HEADER_BYTES.check(span.length)
@@ -116,7 +113,7 @@ class Message:
         self._values: dict[int, list[int | Span]] = {}
         for part in parts:
             found = list(islice(fields(wire.cursor, part), wire.fields_left + 1))
-            wire.count(_MESSAGE_COST + len(found))
+            wire.budget.spend(_MESSAGE_COST + len(found))
             for number, value in found:
                 self._values.setdefault(number, []).append(value)
 
@@ -136,7 +133,7 @@ class Message:
             if isinstance(value, int):
                 found.append(value)
                 continue
-            self.wire.count(value.length)
+            self.wire.budget.spend(value.length)
             data, at = self.wire.read(value), 0
             while at < len(data):
                 item, at = _read_varint(data, at)
@@ -148,7 +145,7 @@ class Message:
 
     def floats(self, number: int, code: str) -> list[float]:
         """A short list of `struct`'s 'f' or 'd'. For a long one see `storage`."""
-        self.wire.count(sum(span.length for span in self.spans(number)))
+        self.wire.budget.spend(sum(span.length for span in self.spans(number)))
         data = b"".join(map(self.wire.read, self.spans(number)))
         return [value for (value,) in struct.iter_unpack(f"<{code}", data)]
 

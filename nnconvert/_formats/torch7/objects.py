@@ -9,6 +9,7 @@ from typing import Any
 
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError, damaged, truncated
+from nnconvert._formats.parsing.budget import Budget
 from nnconvert._formats.torch7.streams import BinaryStream, Stream, TextStream
 from nnconvert._model.dtype import BY_TORCH_STORAGE, INT64, DType
 from nnconvert._model.record import Record, Reference
@@ -62,13 +63,13 @@ class _Parser:
         self._parsed = Parsed(stream.long_bytes)
         self._known: dict[int, Any] = {}
         self._storages: dict[int, Tensor] = {}  # each as a view of the whole
-        self._declared = 0
+        self._budget = Budget(stream.cursor.source.size)
         self._latest_class = ""
 
     @property
     def is_size_of_long_settled(self) -> bool:
         """The wrong size derails at the first storage; and past the limit, the size no longer matters."""
-        return len(self._storages) > 1 or self._declared > _limits.RECORDS.most
+        return len(self._storages) > 1 or self._budget.spent > _limits.RECORDS.most
 
     def parse(self) -> Parsed:
         unfinished: list[Body] = []
@@ -107,7 +108,7 @@ class _Parser:
         if tag == _NIL:
             return None
         if tag == _UNINDEXED_FUNCTION:
-            self._count(_COST_OF_A_BODY)
+            self._budget.spend(_COST_OF_A_BODY)
             return self._function(None)
         if tag not in (_TABLE, _INSTANCE, _OLD_FUNCTION, _FUNCTION):
             after = f", after the start of a {self._latest_class}" if self._latest_class else ""
@@ -115,7 +116,7 @@ class _Parser:
         index = self.stream.integer()
         if index in self._known:
             return self._known[index]
-        self._count(_COST_OF_A_BODY)
+        self._budget.spend(_COST_OF_A_BODY)
         if tag == _INSTANCE:
             return self._instance(index)
         return self._table(index) if tag == _TABLE else self._function(index)
@@ -131,11 +132,7 @@ class _Parser:
     def _expect(self, objects: int) -> None:
         if self._size(objects) > self.stream.cursor.remaining:
             raise truncated("a table")
-        self._count(objects)
-
-    def _count(self, objects: int) -> None:
-        self._declared += objects
-        _limits.RECORDS.check(self._declared)
+        self._budget.spend(objects)
 
     def _table(self, index: int) -> Body:
         table = self._known[index] = {}
@@ -227,7 +224,7 @@ class _Parser:
         """On its own, a short LongStorage is Torch7's way to write a size, and stands as a list of ints."""
         count = self._size(self.stream.longs(1)[0])
         whole = self._storages[index] = Tensor(dtype, (count,), self.stream.storage(dtype, count), device=device)
-        self._count(_COST_OF_A_BODY)
+        self._budget.spend(_COST_OF_A_BODY)
         is_size = dtype == INT64 and count <= _limits.RANK.most
         self._known[index] = list(struct.unpack(f"<{count}q", whole.read())) if is_size else whole
 
