@@ -9,6 +9,7 @@ from nnconvert._cli.terminal import (
     Line,
     Styled,
     bar,
+    end_of,
     heading,
     print_lines,
     print_notes,
@@ -83,7 +84,7 @@ def _report(result: "Profile") -> list[Line]:
     for layer in layers:
         rows.append(
             [
-                _end_of(layer.name or "(model)", room),
+                end_of(layer.name or "(model)", room),
                 Styled(layer.type if has_types else "", "cyan"),
                 count_text(layer.multiply_adds) if layer.multiply_adds else "",
                 *times(layer.forward_ms, layer.backward_ms),
@@ -97,8 +98,3 @@ def _report(result: "Profile") -> list[Line]:
     shapes = " and ".join(map(shape_text, result.input_shapes))
     how = f"{shapes} on {result.device}, in {result.engine}; medians of {plural(result.runs, 'run')}"
     return [how, *table(rows, "<<>>>><")]
-
-
-def _end_of(name: str, room: int) -> str:
-    """Neighbouring layers differ in the ends of their names."""
-    return name if len(name) <= room else f"…{name[1 - room :]}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from nnconvert._cli.terminal import Cell, Line, Styled, cell_width, heading, screen_width, table
+from nnconvert._cli.terminal import Cell, Line, Styled, cell_width, end_of, heading, screen_width, table
 from nnconvert._cli.window_view import pads_text
 from nnconvert._frontends.input_shape.fitting import fitting_text
 from nnconvert._ops.shapes import LayerShapes, ModelShapes
@@ -52,13 +52,9 @@ def _per_axis(values: Sequence[float | str | None], missing: str) -> str:
 
 
 def _narrowed(rows: list[list[str]], titles: list[str]) -> list[list[str]]:
-    """Where the screen is too narrow, types and names lose their start: their ends tell them apart."""
+    """Where the screen is too narrow, types and names are cut."""
     names, types, *others = (max(map(cell_width, column)) for column in zip(titles, *rows, strict=True))
     room = screen_width() - sum(width + _GAP for width in others if width) - _GAP
     types = min(types, max(room - names, room // 2, _SHORTEST_TYPE))
     names = max(room - types, _SHORTEST_NAME)
-    return [[_end(name, names), _end(kind, types), *rest] for name, kind, *rest in rows]
-
-
-def _end(text: str, width: int) -> str:
-    return text if len(text) <= width else "…" + text[1 - width :]
+    return [[end_of(name, names), end_of(kind, types), *rest] for name, kind, *rest in rows]

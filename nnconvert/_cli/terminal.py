@@ -101,6 +101,11 @@ def bar(share: float, width: int = 20) -> str:
     return ("█" * (eighths // 8) + _BAR_EIGHTHS[eighths % 8]).rstrip()
 
 
+def end_of(name: str, room: int) -> str:
+    """Where a name does not fit it loses its start, as neighbouring layers differ in the ends of theirs."""
+    return name if len(name) <= room else f"…{name[1 - room :]}"
+
+
 def cell_width(cell: Cell) -> int:
     text = cell if isinstance(cell, str) else cell.text
     if text.isascii() and text.isprintable():

@@ -99,7 +99,7 @@ def _only(candidates: list[Path]) -> Path:
 
 def _cached_snapshot(folder: Path) -> Path:
     snapshots, main = visible_entries(folder / "snapshots"), folder / "refs" / "main"
-    commit = main.read_text().strip() if main.is_file() else None
+    commit = main.read_text("utf-8").strip() if main.is_file() else None
     return _only([path for path in snapshots if path.name == commit] or snapshots or [folder / "snapshots"])
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from nnconvert._model.source import CHUNK_BYTES
 from nnconvert._model.storage import Bytes, FileStorage
-from nnconvert._model.tensor import Tensor
+from nnconvert._model.tensor import Tensor, byte_strides
 
 # Values are only moved, so any type of the right width will do.
 _CARRIERS = {1: "u1", 2: "u2", 4: "u4", 8: "u8", 16: "V16"}
@@ -25,11 +25,8 @@ def gather(tensor: Tensor) -> Iterator[Bytes]:
         yield from _by_rows(tensor)
     else:
         stored = replace(tensor, shape=(tensor.span,), strides=None).read()
-        size = tensor.dtype.itemsize
-        strides = [
-            stride * size if n > 1 else 0 for n, stride in zip(tensor.shape, tensor.element_strides, strict=True)
-        ]
-        yield from _in_c_order(np.ndarray(tensor.shape, _CARRIERS[size], stored, strides=strides))
+        carrier = _CARRIERS[tensor.dtype.itemsize]
+        yield from _in_c_order(np.ndarray(tensor.shape, carrier, stored, strides=byte_strides(tensor)))
 
 
 def _has_separate_rows(tensor: Tensor) -> bool:

@@ -136,6 +136,12 @@ def c_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def byte_strides(tensor: Tensor) -> list[int]:
+    """For numpy. An axis of one element gets 0, since the file may give it a stride of any size."""
+    axes = zip(tensor.shape, tensor.element_strides, strict=True)
+    return [stride * tensor.dtype.itemsize if size > 1 else 0 for size, stride in axes]
+
+
 def find_ties(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     """For each name whose tensor an earlier name holds too, that first name."""
     first: dict[Hashable, str] = {}

@@ -9,6 +9,7 @@ from nnconvert._formats.bigdl.graph import Edge, Wiring
 from nnconvert._formats.bigdl.java_stream import parse
 from nnconvert._formats.bigdl.modules import BUFFER_NAMES, build_module, in_holding_order, notes_on
 from nnconvert._formats.parsing.budget import Budget
+from nnconvert._formats.parsing.layer_names import with_gradients
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.module import Module
 from nnconvert._model.record import Record
@@ -96,9 +97,7 @@ class _Reader:
         return items
 
     def _state(self, class_name: str, fields: dict[str, Any]) -> dict[str, Any]:
-        """A class of the user's own may train more than a weight and a bias: `alpha` then has a `gradAlpha`."""
-        own = () if class_name.startswith("com.intel.analytics.bigdl.") else sorted(fields.keys() - {"input", "output"})
-        trained = [name for name in own if f"grad{name[:1].upper()}{name[1:]}" in fields]
+        trained = [] if class_name.startswith("com.intel.analytics.bigdl.") else with_gradients(fields)
         listed = {f"weight{index}": value for index, value in enumerate(self._items(fields.get("weights")))}
         return {name: fields[name] for name in ("weight", "bias", *trained, *BUFFER_NAMES) if name in fields} | listed
 

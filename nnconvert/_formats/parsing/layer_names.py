@@ -1,7 +1,7 @@
-"""Names for what Torch7 and BigDL leave unnamed: a container's children, and a window's sizes."""
+"""Names for what Torch7 and BigDL leave unnamed: a container's children, trained fields, and a window's sizes."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nnconvert._model.module import Module
@@ -17,6 +17,12 @@ def named_children(children: Sequence[tuple[object, Module]]) -> dict[str, Modul
         name if name and uses[name] == 1 and "." not in name else str(position): child
         for position, (name, (_, child)) in enumerate(zip(given, children, strict=True))
     }
+
+
+def with_gradients(fields: Mapping[str, object]) -> list[str]:
+    """A class of the user's own may train more than a weight and a bias: `alpha` then has a `gradAlpha`."""
+    names = sorted(fields.keys() - {"input", "output"})
+    return [name for name in names if f"grad{name[:1].upper()}{name[1:]}" in fields]
 
 
 def pop_window(settings: dict[str, Any]) -> dict[str, list[Any]]:

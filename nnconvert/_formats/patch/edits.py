@@ -8,15 +8,14 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from nnconvert._formats.parsing.deflate import DeflatedStorage
+from nnconvert._formats.torch7.modules import DEFAULT_EPS
 from nnconvert._formats.write.stream import Track, named_chunks
 from nnconvert._model.arrays import Array, array_chunks, computed_tensor
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.module import Module, join
 from nnconvert._model.source import Source
 from nnconvert._model.storage import FileStorage
-from nnconvert._model.tensor import Tensor
-
-_TORCH7_EPS = 1e-5
+from nnconvert._model.tensor import Tensor, byte_strides
 
 
 class Edit(NamedTuple):
@@ -50,7 +49,7 @@ def _inverse_deviation(variance: Tensor, norm: Module) -> Tensor:
     def produce() -> Iterator[Array]:
         for values in array_chunks(variance):
             with np.errstate(all="ignore"):
-                result = 1 / np.sqrt(values.astype(np.float64) + norm.attributes.get("eps", _TORCH7_EPS))
+                result = 1 / np.sqrt(values.astype(np.float64) + norm.attributes.get("eps", DEFAULT_EPS))
             yield result
 
     return computed_tensor(variance.dtype, variance.shape, produce)
@@ -83,6 +82,4 @@ def _scatter(file: BinaryIO, stored: Tensor, data: bytes) -> None:
 
 def byte_view(buffer: bytearray, start: int, tensor: Tensor) -> Array:
     """The tensor as it lies in `buffer` from byte `start` on, with a last axis for the bytes of each element."""
-    size = tensor.dtype.itemsize
-    strides = [stride * size if n > 1 else 0 for n, stride in zip(tensor.shape, tensor.element_strides, strict=True)]
-    return np.ndarray((*tensor.shape, size), np.uint8, buffer, start, (*strides, 1))
+    return np.ndarray((*tensor.shape, tensor.dtype.itemsize), np.uint8, buffer, start, (*byte_strides(tensor), 1))

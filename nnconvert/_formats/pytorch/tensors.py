@@ -8,13 +8,14 @@ from typing import Any, TypeVar
 
 from nnconvert._errors import UnsupportedError, damaged
 from nnconvert._formats.pytorch.sparse import sparse_tensor
-from nnconvert._model.dtype import BY_NAME, DTYPES, FLOAT64, UINT8, DType
+from nnconvert._model.dtype import BY_NAME, BY_TORCH_STORAGE, FLOAT64, UINT8, DType
 from nnconvert._model.record import Record, Reference
 from nnconvert._model.storage import Bytes
 from nnconvert._model.tensor import Quantization, Tensor
 
 _Value = TypeVar("_Value")
-_STORAGE_TYPES = {f"{dtype.torch_storage}Storage": dtype for dtype in DTYPES if dtype.torch_storage} | {
+_LONGEST_LAYOUT = 40
+_STORAGE_TYPES = {f"{name}Storage": dtype for name, dtype in BY_TORCH_STORAGE.items()} | {
     "UntypedStorage": UINT8,
     "_UntypedStorage": UINT8,
     "QUInt4x2Storage": DType("quint4x2", "packed", 1, block=2),
@@ -133,6 +134,10 @@ def _wrapper_subclass(kind: Reference, dtype: Reference, size: Any, *_: Any) -> 
     return Tensor.computed(listed.dtype, listed.shape, refuse)
 
 
+def _layout(name: str) -> Reference:
+    return Reference("torch", name[:_LONGEST_LAYOUT].removeprefix("torch."))
+
+
 def restore_variable(target: Record | Tensor, state: Any) -> Tensor:
     """Until 0.4 a Variable or Parameter got its flags, and at first its data too, as its state."""
     if isinstance(target, Record):
@@ -167,6 +172,4 @@ _REBUILDERS: dict[str, Callable[..., Any]] = {
 CALLS = {Reference("torch._utils", name): rebuild for name, rebuild in _REBUILDERS.items()}
 CALLS[_PARAMETER] = _parameter
 CALLS[_VARIABLE] = lambda tensor, *_: tensor
-CALLS[Reference("torch.serialization", "_get_layout")] = lambda name: Reference(
-    "torch", name[:40].removeprefix("torch.")
-)
+CALLS[Reference("torch.serialization", "_get_layout")] = _layout

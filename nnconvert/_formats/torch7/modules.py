@@ -6,7 +6,7 @@ from typing import Any
 
 from nnconvert import _limits
 from nnconvert._errors import damaged
-from nnconvert._formats.parsing.layer_names import named_children
+from nnconvert._formats.parsing.layer_names import named_children, with_gradients
 from nnconvert._formats.torch7.graph import NODE_FIELDS, graph_children, graph_steps
 from nnconvert._formats.torch7.objects import Parsed
 from nnconvert._formats.torch7.options import options_of
@@ -16,7 +16,7 @@ from nnconvert._model.storage import Bytes
 from nnconvert._model.tensor import Tensor
 
 _WEIGHT_NORM_PARAMETERS = ("v", "g")
-_DEFAULT_EPS = 1e-5
+DEFAULT_EPS = 1e-5
 
 
 def build_tree(parsed: Parsed) -> Any:
@@ -75,7 +75,7 @@ def _looks_like_module(record: Record) -> bool:
 def _fill(module: Module, fields: dict[str, Any], names: dict[Module, Any]) -> None:
     tensors = {name: value for name, value in fields.items() if isinstance(value, Tensor) and value.numel}
     if "running_std" in tensors and "running_var" not in tensors:
-        tensors["running_var"] = _variance(tensors["running_std"], fields.get("eps", _DEFAULT_EPS))
+        tensors["running_var"] = _variance(tensors["running_std"], fields.get("eps", DEFAULT_EPS))
     module.parameters = {name: tensors[name] for name in _parameter_names(module, tensors) if name in tensors}
     module.buffers = {name: tensors[name] for name in ("running_mean", "running_var") if name in tensors}
     module.options = options_of(fields)
@@ -92,10 +92,7 @@ def _fill(module: Module, fields: dict[str, Any], names: dict[Module, Any]) -> N
 
 
 def _parameter_names(module: Module, tensors: dict[str, Tensor]) -> list[str]:
-    """A class of the user's own may train more than a weight and a bias: `alpha` then has a `gradAlpha`."""
-    trained = [
-        name for name in sorted(tensors.keys() - {"input", "output"}) if f"grad{name[:1].upper()}{name[1:]}" in tensors
-    ]
+    trained = with_gradients(tensors)
     return [*(_WEIGHT_NORM_PARAMETERS if module.class_name == "nn.WeightNorm" else ()), "weight", "bias", *trained]
 
 

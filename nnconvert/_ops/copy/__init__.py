@@ -130,7 +130,7 @@ def _copied(pair: Pair) -> Copied:
 
 def _save_map(path: Path, plan: Plan, report: CopyReport, force: bool, inputs: list[Path]) -> None:
     pairs = [plan.pairs[target] for target in plan.targets if target in plan.pairs]
-    entries = [Entry(p.source.name, p.target.name, p.axes or p.source.axes or p.target.axes) for p in pairs]
+    entries = [Entry(p.source.name, p.target.name, p.users_axes) for p in pairs]
     still_open = {kept.name: kept.candidates for kept in report.kept if kept.needed}
     with staged_file(path, force=force, inputs=inputs) as staged:
         staged.write_text(map_text(entries, still_open, as_json=path.suffix.lower() == ".json"), "utf-8")

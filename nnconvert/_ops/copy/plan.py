@@ -20,6 +20,11 @@ class Pair(NamedTuple):
     how: str
     axes: Shape | None = None  # from a map
 
+    @property
+    def users_axes(self) -> Shape | None:
+        """From a map, or else from --transpose or --permute."""
+        return self.axes or self.source.axes or self.target.axes
+
 
 class Plan:
     def __init__(self, sources: list[Weight], targets: list[Weight]) -> None:

@@ -72,7 +72,7 @@ def plan_notes(plan: Plan) -> Iterator[str]:
     layers = [[w for w in layer.weights.values() if not w.is_counter] for layer in plan.source_layers]
     if dropped := [w.name for layer in layers if not unused.issuperset(layer) for w in layer if w in unused]:
         yield f"DST has no place for {listing(dropped, 3)}, so the copied layers may compute something else"
-    orders = (pair.axes or pair.source.axes or pair.target.axes or () for pair in plan.pairs.values())
+    orders = (pair.users_axes or () for pair in plan.pairs.values())
     if any(len(axes) > 2 and list(axes) != sorted(axes) for axes in orders):
         yield "if SRC is channels-last, a Linear after a flatten has its inputs in another order, which was not changed"
 
