@@ -47,4 +47,5 @@ def command(
         print_json(result)
         return
     print_lines([["wrote ", Styled(str(result.file), "bold"), f": {count_text(result.parameters)} parameters"]])
-    print_lines([Styled(result.proof.wording, "bold green")] if result.proof else [])
+    if result.proof:
+        print_lines([Styled(result.proof.wording, "bold green")])

@@ -40,13 +40,15 @@ def _section(title: str, items: list[list[Line]], in_full: bool) -> Iterator[Lin
 def _paired(copied: list[Copied], in_full: bool) -> list[list[Line]]:
     layers = grouped(copied, lambda pair: (layer_name(pair.from_), layer_name(pair.to)))
     rows = [(source, target, _method(pairs)) for (source, target), pairs in layers.items()]
-    if not in_full:  # equal names are no news
-        rows = [row for row in rows if row[2] != "name"]
-        plain = len(layers) - len(rows)
     items: list[list[Line]] = []
-    for group in grouped(
-        rows, lambda row: row if in_full else (without_numbers(row[0]), without_numbers(row[1]), row[2])
-    ).values():
+    if in_full:
+        groups = [[row] for row in rows]
+    else:
+        news = [row for row in rows if row[2] != "name"]
+        groups = list(grouped(news, lambda row: tuple(map(without_numbers, row))).values())
+        if len(news) < len(rows):
+            items.append([f"  {plural(len(rows) - len(news), 'layer')} by name"])
+    for group in groups:
         source, target = (_common([row[side] for row in group]) for side in (0, 1))
         method = Styled(f"  {group[0][2]}{_times(len(group))}", "dim")
         origin = "" if source == target else f" <- {source}"
@@ -54,8 +56,6 @@ def _paired(copied: list[Copied], in_full: bool) -> list[list[Line]]:
             items.append([["  ", Styled(target, "cyan"), origin, method]])
         else:
             items.append([["  ", Styled(target, "cyan"), method], f"   {origin}"])
-    if not in_full and plain:
-        items.insert(0, [f"  {plural(plain, 'layer')} by name"])
     return items
 
 

@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from itertools import groupby
 
 from nnconvert._cli.terminal import Cell, Line, Styled, bar, heading, table
 from nnconvert._model.names import in_model_order
@@ -126,11 +125,19 @@ def _percent(change: float | None, group: list[TensorDiff]) -> str:
 
 def _ranges(names: list[str]) -> list[str]:
     """'layer1, layer2, layer3' as 'layer1-3'."""
-    stems = [name.rstrip("0123456789") for name in names]
-    numbers = [name[len(stem) :] for name, stem in zip(names, stems, strict=True)]
-    runs = groupby(range(len(names)), lambda i: (stems[i], int(numbers[i][-18:]) - i) if numbers[i] else i)
-    spans = (list(run) for _, run in runs)
-    return [names[span[0]] + (f"-{numbers[span[-1]]}" if len(span) > 1 else "") for span in spans]
+    ranges: list[str] = []
+    first, successor = "", None
+    for name in names:
+        stem = name.rstrip("0123456789")
+        digits = name[len(stem) :]
+        number = int(digits[-18:] or -1)  # Python refuses to read a very long one
+        if (stem, number) == successor:
+            ranges[-1] = f"{first}-{digits}"
+        else:
+            first = name
+            ranges.append(name)
+        successor = (stem, number + 1) if digits else None
+    return ranges
 
 
 def _section(status: str, tensors: list[TensorDiff], in_full: bool) -> Iterator[Line]:

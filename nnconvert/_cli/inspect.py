@@ -70,5 +70,7 @@ def _print_source(sources: dict[str, str], against: Path | None) -> None:
         return
     patch, absent = restoring_patch(sources, against)
     print_code(patch, exact=True)
-    print_notes([f"{against} does not define {listing(absent)}"] if absent else [])
-    print_notes([] if patch else [f"the classes in {against} are as the file stores them"])
+    if absent:
+        print_notes([f"{against} does not define {listing(absent)}"])
+    if not patch:
+        print_notes([f"the classes in {against} are as the file stores them"])

@@ -95,6 +95,7 @@ def open_and_report(
     checkpoint = open_checkpoint(file, key=key, all_tensors=all_tensors, module=module, match=match, weights=weights)
     taken = f"took the weights under {checkpoint.key!r}" if checkpoint.key else "took the top-level weights"
     left = f"; left {listing(list(checkpoint.others))} (see --key and --all)" if checkpoint.others else ""
-    print_notes([f"{file.name}: {taken}{left}"] if checkpoint.key or left else [])
+    if checkpoint.key or left:
+        print_notes([f"{file.name}: {taken}{left}"])
     print_notes(checkpoint.contents.notes)
     return checkpoint

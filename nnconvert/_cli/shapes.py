@@ -42,7 +42,7 @@ def command(
     key: options.Key = None,
     module: options.SubModule = None,
     weights: options.Weights = None,
-    json: options.Json = False,
+    as_json: options.Json = False,
 ) -> None:
     """Work out output sizes and padding, for one layer or through a whole model.
 
@@ -56,7 +56,7 @@ def command(
         layer["padding"] = padding if padding.strip()[:1].isalpha() else options.parse_sizes(padding, "--padding")
     layer |= _given(ceil=ceil or None, op=op, convention=convention, channels=channels, batch=batch, layout=layout)
     if file is None:
-        _show_layer(layer, _given(input_shape=input_shapes, key=key, module=module, weights=weights), json)
+        _show_layer(layer, _given(input_shape=input_shapes, key=key, module=module, weights=weights), as_json)
         return
     if layer:
         raise UsageError(
@@ -69,14 +69,14 @@ def command(
 
     typed_shapes = options.parse_input_shapes(input_shapes)
     result = shapes(options.open_and_report(file, key=key, module=module, weights=weights), input_shapes=typed_shapes)
-    if json:
+    if as_json:
         print_json(result)
     else:
         print_lines(model_lines(result))
     print_notes(result.notes)
 
 
-def _show_layer(layer: dict[str, Any], file_options: dict[str, object], json: bool) -> None:
+def _show_layer(layer: dict[str, Any], file_options: dict[str, object], as_json: bool) -> None:
     from nnconvert._cli.window_view import window_lines
     from nnconvert._ops.window_shape import window_shape
 
@@ -87,7 +87,7 @@ def _show_layer(layer: dict[str, Any], file_options: dict[str, object], json: bo
     if "kernel" not in layer:
         raise UsageError("give a model FILE, or one layer: nnconvert shapes --kernel 3 --stride 2")
     result = window_shape(**layer)
-    if json:
+    if as_json:
         print_json(result)
     else:
         print_lines(window_lines(result))

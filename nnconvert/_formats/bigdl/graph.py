@@ -48,11 +48,8 @@ def running_order(wiring: Wiring) -> list[int] | None:
             order[node] = None
         elif node not in order:
             edges = wiring.edges[node]
-            if (
-                node in started
-                or not (edges or node in inputs)
-                or any(e.item is not None and e.item < 1 for e in edges)
-            ):
+            is_fed = bool(edges) or node in inputs
+            if node in started or not is_fed or any(edge.item is not None and edge.item < 1 for edge in edges):
                 return None
             started.add(node)
             pending += [(node, True), *((edge.source, False) for edge in reversed(edges))]

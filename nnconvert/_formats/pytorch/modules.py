@@ -86,7 +86,8 @@ class ModuleMaker:
         if not isinstance(child, Module):
             parent.attributes[name] = child
         elif child in self._ancestors:
-            parent.attributes[name] = Record(Reference(*child.class_name.rpartition(".")[::2]))
+            package, _, class_name = child.class_name.rpartition(".")
+            parent.attributes[name] = Record(Reference(package, class_name))
         else:
             self._fill(child)
             parent.children[name] = child

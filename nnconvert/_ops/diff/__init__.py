@@ -77,9 +77,8 @@ def diff(
     buffers = checkpoints[0].buffer_names | checkpoints[1].buffer_names
     tensors = [_entry(one, pairs.get(one), statuses.get(one, "removed"), distances.get(one), buffers) for one in first]
     tensors += [_entry(None, other, "added", None, buffers) for other in second if other not in taken]
-    if without_values := [
-        one.name for one, other in pairs.items() if None in (one.tensor.storage, other.tensor.storage)
-    ]:
+    without_values = [a.name for a, b in pairs.items() if a.tensor.storage is None or b.tensor.storage is None]
+    if without_values:
         notes.append(f"not compared, as they were saved with no values (on the meta device): {listing(without_values)}")
     return DiffReport(any(tensor.status != "same" for tensor in tensors), tensors, notes)
 

@@ -51,18 +51,16 @@ def measure(name: str, first: Tensor, second: Tensor, tolerance: Tolerance) -> D
         is_same = first.dtype == second.dtype and first.sha256() == second.sha256()
         return Distance(is_close=is_same, is_cast=False, is_measured=is_same)
     distance = Distance()
-    casts = {"forwards", "backwards"} if first.dtype != second.dtype else set()
+    second_is_cast = first_is_cast = first.dtype != second.dtype
     with np.errstate(all="ignore"):
         for a, b in _aligned(_arrays(name, first), _arrays(name, second)):
-            casts = {
-                way
-                for way in casts
-                if (_is_cast(a, b, second.dtype) if way == "forwards" else _is_cast(b, a, first.dtype))
-            }
+            second_is_cast = second_is_cast and _is_cast(a, b, second.dtype)
+            first_is_cast = first_is_cast and _is_cast(b, a, first.dtype)
             if any(tolerance) or not _add_quickly(distance, a, b):
                 _add_carefully(distance, a, b, tolerance)
     is_lossless = not distance.max_abs
-    distance.is_cast = bool(casts) and (is_lossless or first.dtype.kind == second.dtype.kind in ("float", "complex"))
+    may_round = first.dtype.kind == second.dtype.kind and first.dtype.kind in ("float", "complex")
+    distance.is_cast = (first_is_cast or second_is_cast) and (is_lossless or may_round)
     return distance
 
 

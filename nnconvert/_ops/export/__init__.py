@@ -96,6 +96,10 @@ def _parse_dtype(text: str) -> DType:
 def _parse_bytes(text: str) -> int:
     """GB counts in thousands and GiB in 1024s, as in transformers."""
     parts = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
-    if not parts or (size := int(float(parts[1]) * (1024 if parts[3] else 1000) ** _SIZE_UNITS[parts[2] or ""])) < 1:
+    size = 0
+    if parts:
+        number, unit, is_binary = parts.groups("")
+        size = int(float(number) * (1024 if is_binary else 1000) ** _SIZE_UNITS[unit])
+    if size < 1:
         raise UsageError(f"--max-shard-size takes a size such as 2GB, 1.5GB or 500MiB, not {text!r}.")
     return size

@@ -42,9 +42,8 @@ def loss_curves(checkpoint: Checkpoint) -> list[Curve]:
 
 def _histories(checkpoint: Checkpoint) -> Iterator[tuple[str, Array]]:
     """Each as rows of (step, loss)."""
-    seen = {
-        id(tensor) for name, tensor in checkpoint.tensors.items() if "." in name
-    }  # weights of a module named "loss"
+    # The weights of a module that is named "loss" are no history.
+    seen = {id(tensor) for name, tensor in checkpoint.tensors.items() if "." in name}
     for place in walk(checkpoint.contents.root):
         if id(place.value) in seen:
             continue

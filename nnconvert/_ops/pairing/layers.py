@@ -55,9 +55,13 @@ def layers_of(weights: Iterable[Weight]) -> list[Layer]:
     layers: dict[tuple[str, bool], Layer] = {}
     for weight in sorted(weights, key=lambda weight: weight.is_counter):  # safetensors lists integers first
         name, role = _layer_and_role(weight.alias)
-        if (layer := layers.get((name, bool(role)))) and role in layer.weights:
-            layer, name, role = None, weight.alias, ""
-        (layer or layers.setdefault((name, bool(role)), Layer(name))).weights[role] = weight
+        layer = layers.get((name, bool(role)))
+        if layer and role in layer.weights:  # `a.weight` beside `a_weight`
+            name, role = weight.alias, ""
+            layer = layers.get((name, False))
+        if layer is None:
+            layer = layers[name, bool(role)] = Layer(name)
+        layer.weights[role] = weight
     return list(layers.values())
 
 

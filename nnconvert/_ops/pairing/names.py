@@ -93,8 +93,9 @@ def _shortenings(names: Collection[str]) -> Iterator[_Shortening]:
     yield _Shortening(short)
     inside, lost_meaning = set(short), False
     for _ in range(_MOST_PREFIX_STEPS):
-        starts = Counter(name.partition(".")[0] for name in inside if "." in name).most_common(1)
-        if not starts or starts[0][1] * 2 <= len(names) or (start := starts[0][0]).isdigit():
+        starts = Counter(name.partition(".")[0] for name in inside if "." in name)
+        start, count = starts.most_common(1)[0] if starts else ("", 0)
+        if 2 * count <= len(names) or start.isdigit():
             return
         rests = {name: name[len(start) + 1 :] for name in inside if name.startswith(f"{start}.")}
         inside = set(rests.values())

@@ -106,10 +106,11 @@ class _Crowd:
         """Of two middle values the nearer one counts, so that one outlier among three cannot accuse the other two."""
         if self.others < least_others:
             return 1.0
-        middles = [
-            self._values[place + (value <= self._values[place])] for place in ((self.others - 1) // 2, self.others // 2)
-        ]
-        return max(value / min(max(value, middles[0]), middles[1]), sys.float_info.min)
+        # The middle of the others lies one place further on where `value` itself comes before it.
+        places = (self.others - 1) // 2, self.others // 2
+        low, high = (self._values[place + 1 if value <= self._values[place] else place] for place in places)
+        nearer = min(max(value, low), high)
+        return max(value / nearer, sys.float_info.min)
 
 
 class _Model:
