@@ -32,9 +32,8 @@ def test_a_refusal_is_json_too(cli, twins):
     code, out, _ = cli("copy", "src.pth", "dst.pth", "-o", "out.pth", "--json", "--rename", "first=right")
     report = json.loads(out)
     assert code == 2
-    assert {"from": "first.bias", "to": "right.bias", "how": "name", "transform": None}.items() <= report["copied"][
-        1
-    ].items()
+    wanted = {"from": "first.bias", "to": "right.bias", "how": "name", "transform": None, "cast": None}
+    assert report["copied"][1] == wanted
     assert [kept["name"] for kept in report["kept"]] == ["left.weight", "left.bias"]
     assert report["unused"] == ["second.weight", "second.bias"]
 

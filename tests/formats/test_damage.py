@@ -11,6 +11,7 @@ from nnconvert import _limits
 from nnconvert._errors import UnreadableError
 from nnconvert._ops.export import export
 from nnconvert._ops.open import open_checkpoint
+from tests.torch_files import records_of, write_zip
 
 WEIGHTS = {"a": torch.arange(100_000, dtype=torch.int32), "b": torch.arange(100_000.0)}
 
@@ -26,11 +27,8 @@ def zero_second_half(path):
 
 
 def pad_member(path, ending, padding):
-    with zipfile.ZipFile(path) as archive:
-        members = {name: archive.read(name) for name in archive.namelist()}
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, data in members.items():
-            archive.writestr(name, data + bytes(padding * name.endswith(ending)))
+    records = {name: data + bytes(padding * name.endswith(ending)) for name, data in records_of(path).items()}
+    write_zip(path, records, zipfile.ZIP_DEFLATED)
 
 
 @pytest.mark.parametrize("save", [save_file, torch.save, lambda weights, path: path.write_bytes(pickle.dumps(weights))])

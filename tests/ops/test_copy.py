@@ -23,6 +23,7 @@ from nnconvert._ops.open import open_checkpoint
 from tests import torch7_files
 from tests.cases import Case
 from tests.copying import assert_equal, saved
+from tests.torch_files import records_of, write_zip
 
 pytestmark = pytest.mark.usefixtures("cli")  # for its scratch folder
 
@@ -63,20 +64,12 @@ def test_a_whole_model_still_runs():
     assert torch.equal(torch.load("out.pth", weights_only=False)(sample), source(sample))
 
 
-def repacked(path, method, change=lambda name, data: data):
-    with zipfile.ZipFile(path) as archive:
-        members = {name: change(name, archive.read(name)) for name in archive.namelist()}
-    with zipfile.ZipFile(path, "w", method) as archive:
-        for name, data in members.items():
-            archive.writestr(name, data)
-    return path
-
-
 @pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
 def test_a_repacked_big_endian_zip(method):
     source = {"a.weight": torch.randn(3, 4), "b.weight": torch.randn(5)}
     saved({"a.weight": torch.zeros(4, 3).t(), "b.weight": torch.zeros(5)}, "dst.pth")
-    repacked("dst.pth", method, lambda name, data: b"big" if name.endswith("byteorder") else data)
+    records = {name: b"big" if name.endswith("byteorder") else data for name, data in records_of("dst.pth").items()}
+    write_zip("dst.pth", records, method)
     copy(saved(source, "src.pth"), "dst.pth", "out.pth")
     assert_equal(torch.load("out.pth"), source)
     assert_sound_zip("out.pth")
@@ -119,9 +112,8 @@ def test_shards_become_a_folder_with_their_config(tmp_path):
     copy("src.pth", old, "one.safetensors")
     assert_equal(load_file("one.safetensors"), source)
     assert_equal({name: load_file(f"new/{file}")[name] for name, file in files.items()}, source)
-    assert {path.name for path in old.iterdir()} - {path.name for path in (tmp_path / "new").iterdir()} == {
-        "tf_model.h5"
-    }
+    left_behind = [path.name for path in old.iterdir() if not Path("new", path.name).exists()]
+    assert left_behind == ["tf_model.h5"]
 
 
 def test_other_formats_and_archives_point_to_the_weight_formats(tmp_path):

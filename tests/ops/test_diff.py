@@ -179,9 +179,4 @@ def test_json_is_strict(cli):
     np.savez("a.npz", w=np.ones(2))
     np.savez("b.npz", w=np.array([1, NAN]))
     (tensor,) = json.loads(cli("diff", "a.npz", "b.npz", "--json").out, parse_constant=pytest.fail)["tensors"]
-    assert (tensor["name"], tensor["other_name"], tensor["status"], tensor["max_abs"]) == (
-        "w",
-        "w",
-        "changed",
-        "Infinity",
-    )
+    assert [tensor[field] for field in ("name", "other_name", "status", "max_abs")] == ["w", "w", "changed", "Infinity"]
