@@ -14,7 +14,7 @@ import nnconvert
 from nnconvert._formats.write import onnx as write_onnx
 from nnconvert._frontends.pytorch import classes
 from nnconvert._model.dtype import INT64
-from nnconvert._ops.onnx.export import runnable_onnx
+from nnconvert._ops.onnx.runnable import runnable_onnx
 from nnconvert._ops.open import open_checkpoint
 from nnconvert._runtime.session import Session
 from tests.cases import Case

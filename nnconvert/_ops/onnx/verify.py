@@ -10,8 +10,9 @@ import numpy as np
 
 from nnconvert._errors import MismatchError, UnsupportedError
 from nnconvert._model.arrays import Array
+from nnconvert._model.dtype import FLOAT16, DType
 from nnconvert._model.graph import Graph
-from nnconvert._ops.onnx.closeness import Tolerance
+from nnconvert._ops.onnx.closeness import HALF, SINGLE, Tolerance
 from nnconvert._ops.onnx.draft import Draft, axes_text, fits
 from nnconvert._ops.onnx.proof import MATCHES_PYTORCH, MATCHES_REFERENCE, RUNS, Proof
 from nnconvert._ops.onnx.reference import Reference, compare_with_reference
@@ -23,8 +24,25 @@ if TYPE_CHECKING:
     from torch import nn
 
 
-def verify(path: Path, draft: Draft, tolerance: Tolerance, device: str, reference: Reference | None) -> Proof:
-    """Raises MismatchError if the file is wrong. What could not be compared is added to the draft's notes."""
+def prove(
+    path: Path, draft: Draft, dtype: DType | None = None, device: str = "cpu", reference: Reference | None = None
+) -> tuple[Draft, Proof]:
+    """Raises MismatchError if the file is wrong. What could not be compared is added to the draft's notes.
+
+    A file that does not run may be written again with a fixed batch, so this also returns the draft now at `path`.
+    """
+    try:
+        return draft, _verify(path, draft, HALF if dtype == FLOAT16 else SINGLE, device, reference)
+    except UnsupportedError as error:
+        if draft.with_fixed_batch:
+            fixed = draft.with_fixed_batch()
+            fixed.write(path, iter)
+            return prove(path, fixed, dtype, device, reference)
+        advice = "Try another --input-shape or --opset. With --no-verify, export writes it untried."
+        raise UnsupportedError(f"{error.args[0]}\n{advice}") from error
+
+
+def _verify(path: Path, draft: Draft, tolerance: Tolerance, device: str, reference: Reference | None) -> Proof:
     with ThreadPoolExecutor(1) as background:  # onnxruntime loads and runs while torch does
         loading = background.submit(Written, path, draft, device)
         trials = [

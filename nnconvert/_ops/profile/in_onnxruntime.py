@@ -11,7 +11,7 @@ from nnconvert._formats.write.onnx import node_names
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.tensor import Shape
 from nnconvert._ops.model_code import ModelCode
-from nnconvert._ops.onnx.export import runnable_onnx
+from nnconvert._ops.onnx.runnable import runnable_onnx
 from nnconvert._ops.onnx.trials import random_inputs
 from nnconvert._ops.profile.measurement import WARM_UP_RUNS, Measurement, graph_multiply_adds, medians, repeat
 from nnconvert._ops.progress import Progress

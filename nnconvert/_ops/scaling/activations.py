@@ -36,7 +36,7 @@ class Activations(NamedTuple):
 
 def run_activations(checkpoint: Checkpoint, input_shapes: Sequence[Shape] | None, code: ModelCode) -> Activations:
     from nnconvert._formats.write.onnx import expose
-    from nnconvert._ops.onnx.export import runnable_onnx
+    from nnconvert._ops.onnx.runnable import runnable_onnx
     from nnconvert._ops.onnx.trials import random_inputs
     from nnconvert._runtime.session import Session
 
