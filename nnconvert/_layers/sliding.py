@@ -10,7 +10,7 @@ from nnconvert._layers.errors import Wanted
 from nnconvert._layers.pad import grow
 from nnconvert._layers.size import Dim, Dims, known, larger, sample, samples
 from nnconvert._layers.value import Value
-from nnconvert._layers.window import Axis, Convention, Slide, WindowError
+from nnconvert._layers.window import Axis, Convention, Placement, Slide, WindowError
 from nnconvert._model.graph import Window
 
 Margins = tuple[tuple[Dim, Dim], ...]
@@ -36,8 +36,7 @@ def fit(b: Builder, x: Value, slide: Slide, convention: Convention) -> Fit:
         axis = error.axis + 2
         wanted = Wanted(axis=axis, found=sample(x.shape[axis]), too_small=True)
         raise b.misfit(x, f"needs a larger axis {axis} ({error})", wanted) from None
-    kernel, stride, dilation = zip(*(axis[:3] for axis in slide.axes), strict=True)
-    b.window = Window(kernel, stride, dilation, placement.pads, slide.op == "deconv")
+    b.window = window_of(slide, placement)
     stated: Margins = placement.pads
     pads: Margins = placement.exact_pads
     if slide.op != "deconv":
@@ -45,6 +44,11 @@ def fit(b: Builder, x: Value, slide: Slide, convention: Convention) -> Fit:
         pads = tuple(map(partial(_floor_pads, slide, convention), slide.axes, stated))
     output = tuple(map(partial(_output_size, slide), slide.axes, sizes, pads))
     return Fit(output, stated, pads)
+
+
+def window_of(slide: Slide, placement: Placement) -> Window:
+    kernel, stride, dilation = zip(*(axis[:3] for axis in slide.axes), strict=True)
+    return Window(kernel, stride, dilation, placement.pads, transposed=slide.op == "deconv")
 
 
 def spatial_sizes(b: Builder, x: Value, count: int) -> Dims:

@@ -61,7 +61,7 @@ def shapes(source: Model, *, input_shapes: Sequence[Sequence[int]] | None = None
     checkpoint, typed = as_checkpoint(source), _checked(input_shapes or ())
     with blaming(checkpoint.path):
         graph, lowering = (_onnx_graph if checkpoint.format == "onnx" else _layer_graph)(checkpoint, typed)
-        fits = fitting_sizes(lowering, graph) if lowering else []
+        fitting = fitting_sizes(lowering, graph) if lowering else []
     spatial, tracks = trace(graph)
     counted: set[Hashable] = set()
     layers = [_describe(layer, spatial, tracks, counted) for layer in graph.layers]
@@ -72,7 +72,7 @@ def shapes(source: Model, *, input_shapes: Sequence[Sequence[int]] | None = None
         layers=layers,
         parameters=sum(layer.parameters for layer in layers),
         multiply_adds=sum(layer.multiply_adds for layer in layers),
-        fits=fits,
+        fits=fitting,
         notes=graph.notes,
     )
 
@@ -101,6 +101,7 @@ def _onnx_graph(checkpoint: Checkpoint, typed: list[Shape]) -> tuple[Graph, Lowe
     from nnconvert._formats.onnx.proto import declared_port, read_proto
     from nnconvert._frontends.onnx import OnnxLowering
     from nnconvert._frontends.onnx.inference import LARGEST_VALUE
+    from nnconvert._ops.onnx.draft import axes_text, fits
 
     if checkpoint.part:
         raise UsageError("an ONNX graph has no sub-modules to follow on their own. Leave out --module.")
@@ -113,10 +114,9 @@ def _onnx_graph(checkpoint: Checkpoint, typed: list[Shape]) -> tuple[Graph, Lowe
     own = [port.shape for port in declared] if is_fixed else []
     graph = lower_or_guess(lowering, typed or own, lambda: guess_free_axes(lowering, declared))
     for port in graph.inputs:
-        stated = zip(port.axes, port.shape, strict=False)
-        if len(port.axes) != len(port.shape) or any(isinstance(axis, int) and axis != size for axis, size in stated):
+        if not fits(port.axes, port.shape):
             graph.notes.append(
-                f"The file declares {port.name} as {shape_text(axis or '?' for axis in port.axes)}, "
+                f"The file declares {port.name} as {axes_text(port.axes)}, "
                 f"so a runtime would refuse {shape_text(port.shape)}."
             )
     return graph, None if is_fixed else lowering

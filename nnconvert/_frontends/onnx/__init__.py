@@ -15,6 +15,7 @@ from nnconvert._errors import UsageError, damaged
 from nnconvert._frontends.onnx.inference import Known, MisfitError, infer, known_tensor, signature
 from nnconvert._layers.errors import ShapeError, label
 from nnconvert._layers.onnx_window import WINDOW_OPERATORS, slide_of
+from nnconvert._layers.sliding import window_of
 from nnconvert._layers.window import place
 from nnconvert._model.dtype import BY_ONNX, FLOAT32, INT64
 from nnconvert._model.graph import Graph, Layer, Node, Port, Window
@@ -173,8 +174,7 @@ def _window(node: Node, shapes: Mapping[str, Shape]) -> Window | None:
     if node.op not in WINDOW_OPERATORS:
         return None
     slide = slide_of(node, shapes)
-    kernel, stride, dilation = zip(*(axis[:3] for axis in slide.axes), strict=True)
-    return Window(kernel, stride, dilation, place(slide, shapes[node.inputs[0]][2:], "onnx").pads, slide.op == "deconv")
+    return window_of(slide, place(slide, shapes[node.inputs[0]][2:], "onnx"))
 
 
 def _multiply_adds(node: Node, shapes: Mapping[str, Shape]) -> int:

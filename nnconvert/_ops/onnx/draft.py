@@ -1,6 +1,6 @@
 """An ONNX model that is ready to be written, whichever route it came by."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -14,10 +14,11 @@ from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import DType
 from nnconvert._model.graph import Graph, Port
 from nnconvert._model.module import Module
-from nnconvert._model.tensor import Shape
+from nnconvert._model.tensor import Shape, Tensor
 from nnconvert._wording import plural, shape_text
 
 if TYPE_CHECKING:
+    from onnx import ModelProto
     from torch import nn
 
 BATCH = "batch"
@@ -47,35 +48,40 @@ def from_layers(checkpoint: Checkpoint, shapes: Sequence[Shape] | None, opset: i
         name = layer.name if layer.name not in layers else f"{layer.name}#{len(layers)}"
         layers[name] = tuple(port.name for port in layer.outputs)
     return Draft(
-        lambda path, track: write_onnx(path, graph, track),
-        sum(tensor.nbytes for tensor in graph.constants.values()),
-        opset,
-        graph.inputs,
-        graph.outputs,
-        layers,
-        list(graph.notes),
-        partial(_rebuilt, checkpoint.module) if checkpoint.module.framework == "pytorch" else None,
-        graph,
+        write=lambda path, track: write_onnx(path, graph, track),
+        weight_bytes=sum(tensor.nbytes for tensor in graph.constants.values()),
+        opset=opset,
+        inputs=graph.inputs,
+        outputs=graph.outputs,
+        layers=layers,
+        notes=list(graph.notes),
+        witness=partial(_rebuilt, checkpoint.module) if checkpoint.module.framework == "pytorch" else None,
+        graph=graph,
     )
 
 
 def from_onnx(checkpoint: Checkpoint, shapes: Sequence[Shape] | None) -> Draft:
     """The same graph, with its weights gathered in one file."""
-    from nnconvert._formats.onnx import proto as onnx_proto
+    from nnconvert._formats.onnx.proto import read_proto
 
-    proto, weights = onnx_proto.read_proto(checkpoint.contents.main_file, checkpoint.contents.root)
-    given = {*weights, *(tensor.name for tensor in proto.graph.initializer)}  # old models list these as inputs too
-    inputs = [onnx_proto.declared_port(value) for value in proto.graph.input if value.name not in given]
-    draft = Draft(
-        lambda path, track: onnx_proto.write_proto(path, proto, weights, track),
-        sum(tensor.nbytes for tensor in weights.values()),
-        checkpoint.contents.metadata["opset"] or 1,
-        inputs,
-        [onnx_proto.declared_port(value) for value in proto.graph.output],
-        {},
-        nodes=onnx_proto.node_outputs(proto),
+    proto, weights = read_proto(checkpoint.contents.main_file, checkpoint.contents.root)
+    return at_shapes(from_proto(proto, weights, checkpoint.contents.metadata["opset"] or 1), shapes)
+
+
+def from_proto(proto: "ModelProto", weights: Mapping[str, Tensor], opset: int) -> Draft:
+    """A graph that others made. `weights` are the initializers that were taken out of it."""
+    from nnconvert._formats.onnx.proto import declared_port, node_outputs, write_proto
+
+    stored = {*weights, *(tensor.name for tensor in proto.graph.initializer)}  # old models list these as inputs too
+    return Draft(
+        write=lambda path, track: write_proto(path, proto, weights, track),
+        weight_bytes=sum(tensor.nbytes for tensor in weights.values()),
+        opset=opset,
+        inputs=[declared_port(value) for value in proto.graph.input if value.name not in stored],
+        outputs=[declared_port(value) for value in proto.graph.output],
+        layers={},
+        nodes=node_outputs(proto),
     )
-    return at_shapes(draft, shapes)
 
 
 def at_shapes(draft: Draft, shapes: Sequence[Shape] | None) -> Draft:

@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nnconvert._errors import UsageError
-from nnconvert._formats.onnx import proto as onnx_proto
+from nnconvert._formats.onnx.proto import take_weights
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import FLOAT16, DType
 from nnconvert._model.tensor import Shape
 from nnconvert._ops.architectures import match_architecture
 from nnconvert._ops.model_code import ModelCode
-from nnconvert._ops.onnx.draft import BATCH, Draft, at_shapes, axes_text
+from nnconvert._ops.onnx.draft import BATCH, Draft, at_shapes, axes_text, from_proto
 from nnconvert._runtime import torch_export
-from nnconvert._runtime.examples import find_examples
+from nnconvert._runtime.examples import Examples, find_examples
 from nnconvert._runtime.load_weights import differences, load_unlisted, load_weights
 from nnconvert._runtime.prepare import part_of, prepared
 from nnconvert._runtime.spec import build_named, build_spec_file
@@ -34,9 +34,8 @@ def from_code(
         shapes = shapes or model.saved_shapes
     if isinstance(model, FlatProgram) and model.was_float32:
         exported = torch_export.export_program(model.program, opset, dtype == FLOAT16)
-        return _draft(exported, model, opset, shapes, notes, 1)
-    architecture = match_architecture(checkpoint.tensors)
-    examples = find_examples(model, shapes, [architecture.input_shape] if architecture else [])
+        return _draft(exported, model, opset, shapes, notes, highest_index=1)
+    examples = examples_for(model, checkpoint, shapes)
     found = [tuple(tensor.shape) for tensor in examples.tensors]
     if shapes is None:
         notes.append(f"guessed the input {shape_text(found[0])}; --input-shape sets another.")
@@ -66,6 +65,12 @@ def torch_model(checkpoint: Checkpoint, code: ModelCode) -> tuple["nn.Module", l
     return (model if isinstance(model, FlatProgram) else prepared(model)), notes
 
 
+def examples_for(model: "nn.Module", checkpoint: Checkpoint, shapes: Sequence[Shape] | None) -> Examples:
+    """Without `shapes`, a model with the tensors of a torchvision classifier is first tried at that one's size."""
+    architecture = match_architecture(checkpoint.tensors)
+    return find_examples(model, shapes, [architecture.input_shape] if architecture else [])
+
+
 def _built(name: str, code: ModelCode) -> "nn.Module":
     if not name.lower().endswith(".json"):
         return build_named(name, code.args, code.trust_code)
@@ -80,22 +85,13 @@ def _draft(
     opset: int,
     shapes: Sequence[Shape] | None,
     notes: list[str],
-    highest: int,
+    highest_index: int,
 ) -> Draft:
-    proto = exported.proto
-    weights = onnx_proto.take_weights(proto)
-    inputs = [onnx_proto.declared_port(value) for value in proto.graph.input]
-    draft = Draft(
-        lambda path, track: onnx_proto.write_proto(path, proto, weights, track),
-        sum(tensor.nbytes for tensor in weights.values()),
-        opset,
-        [port._replace(index_range=(0, highest)) if port.dtype.kind == "int" else port for port in inputs],
-        [onnx_proto.declared_port(value) for value in proto.graph.output],
-        exported.layers,
-        notes,
-        lambda: model,
-        nodes=onnx_proto.node_outputs(proto),
-    )
+    draft = from_proto(exported.proto, take_weights(exported.proto), opset)
+    inputs = [
+        port._replace(index_range=(0, highest_index)) if port.dtype.kind == "int" else port for port in draft.inputs
+    ]
+    draft = replace(draft, inputs=inputs, layers=exported.layers, notes=notes, witness=lambda: model)
     if inputs and not _has_free_batch(draft):
         notes.append(f"the model fixes its input at {axes_text(inputs[0].axes)}, batch included.")
     return at_shapes(draft, shapes)

@@ -6,12 +6,10 @@ from functools import partial
 from nnconvert._frontends.input_shape import lower_with_guess
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.tensor import Shape
-from nnconvert._ops.architectures import match_architecture
 from nnconvert._ops.model_code import ModelCode
-from nnconvert._ops.onnx.from_code import torch_model
+from nnconvert._ops.onnx.from_code import examples_for, torch_model
 from nnconvert._ops.profile.measurement import WARM_UP_RUNS, Measurement, graph_multiply_adds, medians, repeat
 from nnconvert._ops.progress import Progress
-from nnconvert._runtime.examples import find_examples
 from nnconvert._runtime.foreign_code import guarded
 from nnconvert._runtime.rebuild import rebuild
 from nnconvert._runtime.timing import Timer
@@ -34,8 +32,7 @@ def measure_in_torch(
     else:
         graph, notes = lower_with_guess(checkpoint, shapes), []
         model, shapes = rebuild(checkpoint.module).float(), [port.shape for port in graph.inputs]
-    architecture = match_architecture(checkpoint.tensors)
-    inputs = find_examples(model, shapes, [architecture.input_shape] if architecture else []).tensors
+    inputs = examples_for(model, checkpoint, shapes).tensors
     running = partial(guarded, "running the model in PyTorch")
     with running():
         timer = Timer(model, inputs, place, backward)
