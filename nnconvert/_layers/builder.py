@@ -145,7 +145,7 @@ class Builder:
         """`problem` goes on from the layer's label: 'needs 4 axes'."""
         shape = samples(x.shape) if x else ()
         received = f", but gets {shape_text(shape)}" if x else ""
-        message = f"{label(*self.place)} {problem}{received}. Give an --input-shape that fits."
+        message = f"{label(*self.place)} {problem}{received}."
         return ShapeError(message, self.place.name, shape, wanted or Wanted(), self.layers_passed)
 
     def unsupported(self, problem: str) -> UnsupportedError:

@@ -34,7 +34,7 @@ class NeedsCodeError(UnsupportedError):
 
     def __init__(self, name: str, module: Module, reason: str) -> None:
         super().__init__(f"{label(name, module)} {reason}.")
-        self.name, self.class_name, self.reason = name, module.class_name, reason
+        self.name, self.class_name = name, module.class_name
 
 
 def label(name: str, module: Module) -> str:

@@ -8,30 +8,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import onnxruntime
 
 from nnconvert._errors import UnsupportedError, UsageError
 from nnconvert._model.arrays import Array
-from nnconvert._model.dtype import BY_NAME, DType
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FATAL_ONLY = 4
-_ELEMENT_TYPES = {**BY_NAME, "float": BY_NAME["float32"], "double": BY_NAME["float64"]}
 # The status code, source path and C++ signature that onnxruntime puts before and inside its messages.
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:"
     r"|\S+\.(?:cc|h):\d+ (?:[\w:<>&* ]+\(.*?\)(?: const)?(?: \[with .*?\])? )?"
 )
-
-
-class Declared(NamedTuple):
-    """An input or output. An axis is a size, a symbol, or None if unknown; `dtype` is None for all but numbers."""
-
-    name: str
-    dtype: DType | None
-    axes: tuple[int | str | None, ...]
 
 
 class Session:
@@ -65,8 +55,7 @@ class Session:
         self.device = "cuda" if self.provider == _CUDA else "cpu"
         if device == "cuda" and self.device != "cuda":
             raise _no_gpu("onnxruntime could not load its CUDA and cuDNN libraries")
-        self.inputs = [_declared(value) for value in self._session.get_inputs()]
-        self.outputs = [_declared(value) for value in self._session.get_outputs()]
+        self.inputs, self.outputs = self._session.get_inputs(), self._session.get_outputs()
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[str] | None = None) -> list[Array]:
         """Takes the inputs in their declared order and dtypes; gives the named outputs, or all."""
@@ -113,11 +102,6 @@ def _start(path: Path, options: Any, device: str) -> Any:
         if device == "cuda":
             raise
         return _start(path, options, "cpu")
-
-
-def _declared(value: Any) -> Declared:
-    element = value.type.removeprefix("tensor(").removesuffix(")")
-    return Declared(value.name, _ELEMENT_TYPES.get(element), tuple(value.shape))
 
 
 def _no_gpu(problem: str) -> UsageError:

@@ -81,7 +81,7 @@ def own(tmp_path, monkeypatch):
 
 def assert_computes(path, model, x, tolerance=1e-5):
     session = Session(path)
-    found = session.run([x.numpy().astype(session.inputs[0].dtype.name)])
+    found = session.run([(x.half() if session.inputs[0].type == "tensor(float16)" else x).numpy()])
     for have, want in zip(found, flatten(model(x)), strict=True):
         np.testing.assert_allclose(have, want.detach(), atol=tolerance)
 

@@ -23,7 +23,7 @@ def square(tmp_path):
 def test_it_declares_its_inputs_and_its_provider(square):
     opened = Session(square)
     assert (opened.device, opened.provider) == ("cpu", "CPUExecutionProvider")
-    assert [(x.name, x.dtype.name, x.axes) for x in opened.inputs] == [("x", "float32", ("n", SIZE))]
+    assert [(x.name, x.type, x.shape) for x in opened.inputs] == [("x", "tensor(float)", ["n", SIZE])]
 
 
 @without_gpu

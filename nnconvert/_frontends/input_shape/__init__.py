@@ -36,8 +36,7 @@ def lower_or_guess(
         try:
             return lowering(input_shapes)
         except ShapeError as error:
-            problem = error.args[0].removesuffix(" Give an --input-shape that fits.")
-            error.args = (f"{problem}\n{_advice(lowering, input_shapes, find_fit)}",)
+            error.args = (f"{error.args[0]}\n{_advice(lowering, input_shapes, find_fit)}",)
             raise
     graph = find_fit()
     if graph is None:

@@ -69,7 +69,7 @@ class Runner:
                 self._load([array.shape for array in arrays])
             results = self.session.run(arrays)
         except (UsageError, UnsupportedError) as error:
-            reason = error.args[0].partition("\n")[0].partition(" Give an --input-shape")[0]
+            reason = error.args[0].partition("\n")[0]
             raise UsageError(f"{wrong_shape(block.origin, block.given_shapes, ports)}\n{reason}") from error
         outputs = [self._with_axis(index, values, size) for index, values in enumerate(results)]
         return [_first_samples(output, count, size) for output in outputs]
