@@ -31,6 +31,8 @@ class Walk:
         self.memory = Memory(b)
         self.outputs = Outputs(b, self.memory)
         self.runs: list[Run] = []
+        self.strided: set[Value] = set()  # Torch7's views that are not contiguous
+        self.pooled: dict[Module, Value] = {}  # the input of each of its max poolings, for their unpoolings
         self._lower_module = lower_module
         self._visits = self._depth = self._ports = 0
 

@@ -1,9 +1,7 @@
 """One run of one module: its fields, checked as they are read, and the memory that its output lands in."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from nnconvert._frontends.walk import Walk
 from nnconvert._layers import expect
@@ -15,23 +13,11 @@ from nnconvert._model.tensor import Shape, Tensor
 _LARGEST_INTEGER = 1 << 31
 
 
-@dataclass
-class History:
-    """What the modules that have run so far left behind."""
-
-    pooled: dict[Module, Value] = field(default_factory=dict)  # each max pooling's input, for its unpooling
-    strided: set[Value] = field(default_factory=set)  # views that are not contiguous
-
-
-_HISTORIES: WeakKeyDictionary[Walk, History] = WeakKeyDictionary()
-
-
 class Call:
     """A field with no `default` is required. Defaults are what a class did before it had that field."""
 
     def __init__(self, walk: Walk, module: Module) -> None:
         self.walk, self.b, self.outputs, self.module = walk, walk.b, walk.outputs, module
-        self.history = _HISTORIES.setdefault(walk, History())
 
     def has(self, name: str) -> bool:
         return name in self.module.attributes
@@ -89,8 +75,8 @@ class Call:
         return Affine(self.module.parameters.get("weight"), self.module.parameters.get("bias"))
 
     def in_place(self, x: Value, result: Value) -> Value:
-        if x in self.history.strided:
-            self.history.strided.add(result)
+        if x in self.walk.strided:
+            self.walk.strided.add(result)
         return self.walk.memory.overwrite(x, result)
 
     def _field(self, name: str, default: object, kind: str, fits: Callable[[Any], bool]) -> Any:

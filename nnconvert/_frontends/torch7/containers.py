@@ -105,7 +105,7 @@ def _slices(c: Call, x: Value, axis: int) -> tuple[Value, ...]:
     _limits.GRAPH_NODES.check(count)
     slices = tuple(c.walk.memory.selected(x, axis, index) for index in range(count))
     if count > 1 and any(sample(dim) > 1 for dim in x.shape[:axis]):
-        c.history.strided.update(slices)
+        c.walk.strided.update(slices)
     return slices
 
 

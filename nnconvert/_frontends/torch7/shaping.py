@@ -15,13 +15,13 @@ from nnconvert._layers.value import Value
 
 def _viewed(c: Call, x: Value, shape: Sequence[Dim]) -> Value:
     y = c.walk.memory.reshaped(x, layout.reshape(c.b, x, shape))
-    if x in c.history.strided:
-        c.history.strided.add(y)
+    if x in c.walk.strided:
+        c.walk.strided.add(y)
     return y
 
 
 def _contiguous(c: Call, x: Value) -> Value:
-    return replace(x) if x in c.history.strided else x
+    return replace(x) if x in c.walk.strided else x
 
 
 def _view(c: Call, x: Value) -> Value:
@@ -83,7 +83,7 @@ def _unsqueeze(c: Call, x: Value) -> Value:
 def _replicate(c: Call, x: Value) -> Value:
     axis = c.count("dim", 1) - 1 + (c.has("ndim") and x.rank > c.count("ndim"))
     y = c.walk.memory.view(x, lambda whole: layout.repeat(c.b, whole, axis, c.count("nfeatures")))
-    c.history.strided.add(y)
+    c.walk.strided.add(y)
     return y
 
 

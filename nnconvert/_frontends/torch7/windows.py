@@ -72,20 +72,16 @@ def _full_convolution(c: Call, x: Value, axes: list[Axis]) -> Value:
 
 
 def _max_pooling(c: Call, x: Value, axes: list[Axis]) -> Value:
-    c.history.pooled[c.module] = x
+    c.walk.pooled[c.module] = x
     return pool.max_pool(c.b, x, axes, _convention(c), ceil=c.flag("ceil_mode"))
 
 
 def _max_unpooling(c: Call, x: Value) -> Value:
     """Pools once more, now for the indices, so that a pooling with no unpooling computes none."""
     b, pooling = c.b, c.module.attributes.get("pooling")
-    if (
-        not isinstance(pooling, Module)
-        or pooling not in c.history.pooled
-        or pooling.class_name != "nn.SpatialMaxPooling"
-    ):
+    if not isinstance(pooling, Module) or pooling not in c.walk.pooled or pooling.class_name != "nn.SpatialMaxPooling":
         raise b.unsupported("the nn.SpatialMaxPooling that it undoes does not run before it")
-    pooled, undone = c.history.pooled[pooling], Call(c.walk, pooling)
+    pooled, undone = c.walk.pooled[pooling], Call(c.walk, pooling)
     _, indices = pool.max_pool_with_indices(b, pooled, _axes(undone, _SPATIAL), "torch7", ceil=undone.flag("ceil_mode"))
     b.window = None
     return layout.batched(b, x, 4, lambda batch: pool.max_unpool(b, batch, indices, pooled.shape[2:]))
