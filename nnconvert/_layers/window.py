@@ -81,7 +81,7 @@ _DROPS_LAST_WINDOW: dict[Convention, Callable[[Slide], bool]] = {
 
 def place(slide: Slide, sizes: Sequence[int], convention: Convention = "torch") -> Placement:
     """Where the windows fall on an input of `sizes`. Raises WindowError for what the framework rejects."""
-    check_options(slide, convention)
+    _check_options(slide, convention)
     rule = _place_transposed if slide.op == "deconv" else _place_axis
     placed = [rule(slide, axis, size, convention) for axis, size in zip(slide.axes, sizes, strict=True)]
     for index, (axis, size, (output, _, _)) in enumerate(zip(slide.axes, sizes, placed, strict=True)):
@@ -116,7 +116,7 @@ def transposed_pads(slide: Slide, axis: Axis, convention: Convention) -> Pads:
     return _split(max(overlap, 0), axis)
 
 
-def check_options(slide: Slide, convention: Convention) -> None:
+def _check_options(slide: Slide, convention: Convention) -> None:
     """Raises WindowError for options that the framework rejects at every input size."""
     for axis in slide.axes:
         if min(axis.kernel, axis.stride, axis.dilation) < 1:

@@ -42,5 +42,5 @@ def match_architecture(tensors: Mapping[str, Tensor]) -> Architecture | None:
 
 def signature(shapes: Mapping[str, Shape], heads: Collection[str]) -> int:
     """A checksum of names and shapes that leaves out the class count, which is the first axis in `heads`."""
-    facts = sorted((name, shape[name.rpartition(".")[0] in heads :]) for name, shape in shapes.items())
-    return zlib.crc32(json.dumps(facts).encode())
+    kept = {name: shape[1:] if name.rpartition(".")[0] in heads else shape for name, shape in shapes.items()}
+    return zlib.crc32(json.dumps(sorted(kept.items())).encode())

@@ -1,4 +1,4 @@
-"""A new model from a spec, with seeded weights, and saving it."""
+"""A new model from a spec, with seeded weights."""
 
 from pathlib import Path
 from typing import Any

@@ -50,9 +50,8 @@ class StateMaker:
             named = ((path, module.own_tensors()) for path, module in value.named_modules())
             return {join(path, leaf): self._tensor(tensor) for path, own in named for leaf, tensor in own.items()}
         if isinstance(value, tuple | set | frozenset):
-            return type(value)(
-                self._key(item, depth) if type(value) is not tuple else self.make(item, depth) for item in value
-            )
+            make = self.make if type(value) is tuple else self._key
+            return type(value)(make(item, depth) for item in value)
         if isinstance(value, list) or (isinstance(value, Record) and _is_sequence(value)):
             items = self._made[id(value)] = []
             items += [self.make(item, depth) for item in members(value).values()]

@@ -24,7 +24,8 @@ def lower_with_guess(
     lowering = partial(lower, checkpoint, opset=opset, dtype=dtype)
     with blaming(checkpoint.path):
         graph = lower_or_guess(lowering, input_shapes, lambda: guess(lowering, cached_shapes(checkpoint)))
-    if not _has_batch(graph) and (batched := _with_batch(lowering, shapes_of(graph))) and _has_batch(batched):
+    batched = None if _has_batch(graph) else _with_batch(lowering, shapes_of(graph))
+    if batched and _has_batch(batched):
         graph.notes.insert(0, f"The input is taken as one sample with no batch axis. For batches: {_options(batched)}")
     return graph
 

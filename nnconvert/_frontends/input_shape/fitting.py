@@ -46,7 +46,7 @@ def fitting_sizes(lowering: Lowering, graph: Graph) -> list[FittingSizes]:
 
 
 def fitting_text(found: list[FittingSizes], input_count: int) -> str:
-    """'30-33 on axes 2 and 3'."""
+    """'30-33 on axes 2, 3'."""
 
     def place(axes: tuple[tuple[int, int], ...]) -> str:
         numbers = sorted({str(axis) for _, axis in axes})
@@ -78,7 +78,8 @@ def _around(size: int, axes: tuple[tuple[int, int], ...], fits: Callable[[int], 
         gap = 1
         while gap < _FAR and fits(size + gap):
             gap *= 2
-        largest = size + gap // 2 + bisect_left(range(size + gap // 2 + 1, size + gap), True, key=lambda n: not fits(n))
+        untried = range(size + gap // 2 + 1, size + gap)
+        largest = untried.start + bisect_left(untried, True, key=lambda n: not fits(n)) - 1
     elif not all(fits(size + offset) for offset in _OFFSETS):
         step = next((step for step in _STEPS if all(fits(size + step * n) for n in (1, 2, 3))), _FAR)
     smaller = range((size - 1) % step + 1, size + 1, step)

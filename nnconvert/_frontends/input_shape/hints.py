@@ -39,8 +39,9 @@ def _input_that_gives(layer: Checkpoint, output: Shape) -> Shapes | None:
     def lowering(shapes: Sequence[Shape]) -> Graph:
         graph = lower(layer, shapes)
         found = graph.outputs[0].shape
-        for axis in range(max(len(found) - len(output), 0) or 1, len(found)):
-            if found[axis] != (size := output[axis - len(found)]):
+        for axis in range(max(len(found) - len(output), 1), len(found)):  # the last axes, without the batch
+            size = output[axis - len(found)]
+            if found[axis] != size:
                 wanted = Wanted(axis=axis, size=size, found=found[axis], input_axes=((0, axis),))
                 raise ShapeError(f"{found} is not the cached output", "", found, wanted, len(graph.layers))
         return graph

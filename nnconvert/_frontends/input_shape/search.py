@@ -77,7 +77,8 @@ class _Search:
         if wanted.multiple_of and wanted.axis is not None:
             yield resized(shapes, axes, math.lcm(size, wanted.multiple_of))
         elif wanted.too_small:
-            yield from [resized(shapes, axes, 1 << size.bit_length())] if size < _LARGEST_SIZE else ()
+            if size < _LARGEST_SIZE:
+                yield resized(shapes, axes, 1 << size.bit_length())
         elif _shortfall(error, shapes) is not None:
             if wanted.size and wanted.found == size and len(axes) == 1:
                 yield resized(shapes, axes, wanted.size)
@@ -133,7 +134,9 @@ class _Search:
 def _shortfall(error: ShapeError, shapes: Shapes) -> int | None:
     """A reshape that asks for a multiple of so many elements most likely means so many for each sample."""
     wanted = error.wanted
-    size = wanted.size or (wanted.multiple_of or 0) * shapes[0][0] * (wanted.axis is None)
+    size = wanted.size
+    if not size and wanted.multiple_of and wanted.axis is None:
+        size = wanted.multiple_of * shapes[0][0]
     return size - wanted.found if size and wanted.found is not None else None
 
 

@@ -13,7 +13,7 @@ _KINDS: dict[str, tuple[Kind, ...]] = {"RNN": ("RNN_TANH", "RNN_RELU"), "GRU": (
 _CELL_KINDS: dict[str, Kind] = {"tanh": "RNN_TANH", "relu": "RNN_RELU", "GRUCell": "GRU", "LSTMCell": "LSTM"}
 
 
-def linear(b: Builder, layer: Stored, x: Value) -> Value:
+def _linear(b: Builder, layer: Stored, x: Value) -> Value:
     return dense.linear(b, x, layer.tensor("weight"), layer.optional_tensor("bias"))
 
 
@@ -70,7 +70,7 @@ def _bare_if_one(states: list[Value]) -> Data:
 
 
 LAYERS: dict[str, Lowering] = {
-    **{f"linear.{name}": linear for name in ("Linear", "NonDynamicallyQuantizableLinear", "_LinearWithBias")},
+    **{f"linear.{name}": _linear for name in ("Linear", "NonDynamicallyQuantizableLinear", "_LinearWithBias")},
     "sparse.Embedding": _embedding,
     "sparse.EmbeddingBag": _embedding_bag,
     **{f"rnn.{name}": _recurrent for name in _KINDS},

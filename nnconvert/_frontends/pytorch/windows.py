@@ -22,9 +22,8 @@ def _axes(layer: Stored, count: int) -> list[Axis]:
     dilation = layer.integers("dilation", count, default=1)
     extra = layer.integers("output_padding", count, default=0, least=0)
     if not isinstance(layer.get("padding"), str):
-        return list(
-            map(Axis, kernel, stride, dilation, [(p, p) for p in layer.integers("padding", count, 0, 0)], extra)
-        )
+        pads = [(cells, cells) for cells in layer.integers("padding", count, default=0, least=0)]
+        return list(map(Axis, kernel, stride, dilation, pads, extra))
     axes = list(map(Axis, kernel, stride, dilation))
     is_same = layer.choice("padding", ("same", "valid")) == "same"
     return [axis._replace(padding="same") for axis in axes] if is_same else axes

@@ -66,11 +66,11 @@ def _over_whole_samples(rule: Rule, c: Call, x: Value) -> Value:
 def _with_stored(op: Binary, role: str, c: Call, x: Value) -> Value:
     """A tensor of the input's rank is broadcast. Any other meets one sample, or else the whole, element by element."""
     b, stored = c.b, c.tensor(role)
+    sizes = zip(stored.shape, samples(x.shape), strict=False)
+    broadcasts = len(stored.shape) == x.rank and all(own in (1, full) for own, full in sizes)
     if stored.numel == 1:
         stored = stored.reshape(())
-    elif len(stored.shape) != x.rank or any(
-        n not in (1, m) for n, m in zip(stored.shape, samples(x.shape), strict=True)
-    ):
+    elif not broadcasts:
         is_whole = x.rank == 1 or sample(product(x.shape)) == stored.numel != sample(product(x.shape[1:]))
         dims = x.shape if is_whole else x.shape[1:]
         expect.count(b, x, product(dims), stored.numel)

@@ -43,9 +43,11 @@ def compare(
     pairs = [(unfused.outputs, wanted.outputs), *((unfused.layers[name], x) for name, x in wanted.layers.items())]
     has_drifted = any(worst(*pair).relative > tolerance.layer for pair in pairs)
     fault = next(_wrong_steps(model, inputs, unfused, tolerance), None) if has_drifted else None
-    if not fault and (place := _first_nan(wanted)):
-        raise NoProofError(f"PyTorch itself gives NaN from {place} on.")
-    if fault := fault or next(_wrong_outputs(outputs, unfused.outputs, wanted.outputs, tolerance), None):
+    if fault is None:
+        if place := _first_nan(wanted):
+            raise NoProofError(f"PyTorch itself gives NaN from {place} on.")
+        fault = next(_wrong_outputs(outputs, unfused.outputs, wanted.outputs, tolerance), None)
+    if fault:
         shapes = " and ".join(shape_text(array.shape) for array in inputs)
         raise MismatchError(
             f"the export differs from PyTorch: {fault}, for the input {shapes}.\n"
@@ -89,9 +91,10 @@ def _wrong_outputs(
     """Every step is sound by now, so the unfused outputs show how far rounding carries."""
     for number, gap in _beyond(found, wanted, [unfused], tolerance.output, tolerance.floor):
         yield f"output{number} {gap}"
-    for number, gap in _beyond(found, wanted, [], _LARGEST_HALF_ERROR, tolerance.step) if tolerance is HALF else ():
-        if found[number].dtype.kind == "f":  # one rounding may flip an argmax
-            yield f"output{number} {gap}"
+    if tolerance is HALF:
+        for number, gap in _beyond(found, wanted, [], _LARGEST_HALF_ERROR, tolerance.step):
+            if found[number].dtype.kind == "f":  # one rounding may flip an argmax
+                yield f"output{number} {gap}"
 
 
 def _beyond(
@@ -106,8 +109,10 @@ def _beyond(
 
 
 def _first_nan(wanted: Trace) -> str | None:
-    name = next((name for name, arrays in wanted.layers.items() if has_nan(arrays)), None)
-    return f"layer {name}" if name is not None else "the output" if has_nan(wanted.outputs) else None
+    for name, arrays in wanted.layers.items():
+        if has_nan(arrays):
+            return f"layer {name}"
+    return "the output" if has_nan(wanted.outputs) else None
 
 
 def _nudged(arrays: Sequence[Array], step: float) -> list[Array]:

@@ -30,7 +30,9 @@ class Gap(NamedTuple):
 
     @property
     def relative(self) -> float:
-        return self.absolute / self.scale if self.scale else math.inf if self.absolute else 0.0
+        if not self.scale:
+            return math.inf if self.absolute else 0.0
+        return self.absolute / self.scale
 
     def __str__(self) -> str:
         return self.problem or f"is off by {self.absolute:.3g} where values reach {self.scale:.3g}"

@@ -92,7 +92,8 @@ def _profile(found: Measurement, given_shapes: list[Shape] | None) -> Profile:
     notes = list(found.notes)
     if not given_shapes:
         notes.append("the input shape is a guess; --input-shape sets another")
-    if abs((ratio := total / (found.forward + (found.backward or 0))) - 1) > _USUAL_GAP:
+    ratio = total / (found.forward + (found.backward or 0))
+    if abs(ratio - 1) > _USUAL_GAP:
         notes.append(
             f"the layers add up to {ratio:.0%} of the whole: work between layers, the cost of timing tiny ones, "
             "or a busy machine. A larger batch narrows the gap"

@@ -58,15 +58,15 @@ def measure_in_onnxruntime(
                 types[node] = event["args"]["op_name"]
     notes = ["on a GPU, onnxruntime times each kernel's launch; only the total waits for the GPU"]
     return Measurement(
-        "onnxruntime",
-        plain.device,
-        [port.shape for port in runnable.inputs],
-        len(wholes) - WARM_UP_RUNS,
-        medians(wholes)[""],
-        None,
-        types,
-        medians(turns[:-1]),
-        {},
-        graph_multiply_adds(graph) if graph else {},
-        notes if plain.device == "cuda" else [],
+        engine="onnxruntime",
+        device=plain.device,
+        input_shapes=[port.shape for port in runnable.inputs],
+        runs=len(wholes) - WARM_UP_RUNS,
+        forward=medians(wholes)[""],
+        backward=None,
+        types=types,
+        layer_forward=medians(turns[:-1]),
+        layer_backward={},
+        multiply_adds=graph_multiply_adds(graph) if graph else {},
+        notes=notes if plain.device == "cuda" else [],
     )

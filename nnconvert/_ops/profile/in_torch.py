@@ -47,15 +47,15 @@ def measure_in_torch(
     modules = dict(model.named_modules())
     leaves = [name for name in forward if name not in parents and (name or len(forward) == 1)]
     return Measurement(
-        "torch",
-        place.type,
-        [tuple(tensor.shape) for tensor in inputs],
-        len(wholes) - WARM_UP_RUNS,
-        medians([whole.forward for whole in wholes])[""],
-        medians([whole.backward for whole in wholes]).get(""),
-        {name: type(modules[name]).__name__ for name in leaves},
-        forward,
-        medians([part.backward for part in parts]),
-        multiply_adds,
-        notes,
+        engine="torch",
+        device=place.type,
+        input_shapes=[tuple(tensor.shape) for tensor in inputs],
+        runs=len(wholes) - WARM_UP_RUNS,
+        forward=medians([whole.forward for whole in wholes])[""],
+        backward=medians([whole.backward for whole in wholes]).get(""),
+        types={name: type(modules[name]).__name__ for name in leaves},
+        layer_forward=forward,
+        layer_backward=medians([part.backward for part in parts]),
+        multiply_adds=multiply_adds,
+        notes=notes,
     )

@@ -97,7 +97,8 @@ def run(
                 tally.add(output)
             if writer:
                 writer.add(batch, outputs)
-            kept += [outputs] if keep else []
+            if keep:
+                kept.append(outputs)
             samples, batch_count = samples + len(batch.blocks), batch_count + 1
             if progress:
                 progress(samples, total)

@@ -47,10 +47,8 @@ class Runner:
         if len(pair.blocks) != 2:
             return False
         with suppress(NnconvertError):
-            together, alone = (
-                self.run(pair)[0],
-                self.run(Batch(picked(pair.arrays, self.ports, [1]), pair.blocks[1:]))[0],
-            )
+            together = self.run(pair)[0]
+            alone = self.run(Batch(picked(pair.arrays, self.ports, [1]), pair.blocks[1:]))[0]
             if together.axis is not None:
                 second = np.array_split(together.values, 2, together.axis)[1]
                 return second.shape == alone.values.shape and _differ(second, alone.values)

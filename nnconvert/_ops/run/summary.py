@@ -35,7 +35,10 @@ class Tally:
     def add(self, output: Output) -> None:
         values = output.values
         for axis, (known, size) in enumerate(zip(self._shape, values.shape, strict=False)):
-            self._shape[axis] = (known or 0) + size if axis == output.axis else known if known == size else None
+            if axis == output.axis:
+                self._shape[axis] = (known or 0) + size
+            elif known != size:
+                self._shape[axis] = None
         finite = values[np.isfinite(values)].real.astype(np.float64)
         self._low, self._high = finite.min(initial=self._low), finite.max(initial=self._high)
         self._sum += finite.sum()

@@ -18,7 +18,7 @@ from nnconvert._ops.window_shape.answers import (
 )
 from nnconvert._ops.window_shape.options import Sizes, choose, other_axes, parse_layer
 
-Value = TypeVar("Value")
+_Item = TypeVar("_Item")
 
 CONVENTIONS: tuple[Convention, ...] = ("torch", "onnx", "tensorflow", "caffe", "bigdl", "bigdl-dnn")
 _COMMON_SIZES = (7, 14, 28, 32, 56, 64, 112, 128, 224, 256, 299, 512)
@@ -106,5 +106,5 @@ def _common_sizes(slide: Slide) -> list[int]:
     return sorted({*_COMMON_SIZES, *((span, 4 * span, 16 * span) if span > USUAL_SIZE else ())})
 
 
-def _agreed(values: list[Value]) -> Value | None:
+def _agreed(values: list[_Item]) -> _Item | None:
     return values[0] if len(set(values)) == 1 else None

@@ -77,6 +77,6 @@ def other_axes(channels: int | None, batch: int | None, layout: str) -> tuple[Sh
             raise UsageError("the full shape needs the output's channels. Add --channels.")
         return (), ()
     leading = () if batch is None else (batch,)
-    if min(channels, *leading, 1) < 1:
+    if min((channels, *leading)) < 1:
         raise UsageError("--channels and --batch must be at least 1.")
     return ((*leading, channels), ()) if layout == "nchw" else (leading, (channels,))
