@@ -31,7 +31,7 @@ def measure_in_onnxruntime(
     check_device(device)
     with (
         runnable_onnx(checkpoint, shapes, code, usage="profile {}") as runnable,
-        tempfile.TemporaryDirectory() as folder,
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,  # a failed run leaves its trace open
     ):
         plain = Session(runnable.path, device, optimise=False)
         traced = Session(runnable.path, device, optimise=False, profile_prefix=Path(folder, "trace"))
