@@ -73,9 +73,18 @@ def test_random_convolution_stacks_get_a_shape_that_torch_runs_and_the_sizes_tha
                 assert runs(model, shape) == (fit.smallest <= size <= fit.largest), (model, shape)
 
 
-def test_sizes_that_must_be_multiples(saved):
-    (fit,) = shapes(saved(nn.PixelUnshuffle(4), nn.Conv2d(16, 1, 3))).fits
-    assert (fit.smallest, fit.largest, fit.step) == (12, None, 4)
+@pytest.mark.parametrize("factor", [4, 5, 7, 9])
+def test_sizes_that_must_be_multiples(saved, factor):
+    (fit,) = shapes(saved(nn.PixelUnshuffle(factor), nn.Conv2d(factor**2, 1, 3))).fits
+    assert (fit.smallest, fit.largest, fit.step) == (3 * factor, None, factor)
+
+
+def test_a_range_of_sizes_never_spans_one_that_does_not_fit(saved):
+    model = nn.Sequential(nn.PixelUnshuffle(2), nn.MaxPool2d(8), nn.Flatten(), nn.Linear(4, 1))
+    for size in range(16, 32, 2):
+        (fit,) = shapes(saved(*model), input_shapes=[(1, 1, size, size)]).fits
+        assert fit.smallest <= size <= fit.largest
+        assert all(runs(model, (1, 1, n, n)) for n in range(fit.smallest, fit.largest + 1, fit.step))
 
 
 @pytest.mark.parametrize(

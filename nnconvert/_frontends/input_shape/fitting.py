@@ -9,9 +9,9 @@ from nnconvert._frontends.input_shape.trials import Axes, Lowering, resized, sha
 from nnconvert._layers.receptive_field import trace
 from nnconvert._model.graph import Graph
 
-# A multiple of every usual total stride: a model that takes a size this much larger has no upper limit.
+# Multiples of the usual total strides, then of odd ones too. A model that takes so much more has no upper limit.
 _FAR = 3 * 1024
-_STEPS = [step for step in range(2, _FAR + 1) if _FAR % step == 0]
+_FURTHER = _FAR * 3 * 5 * 7
 _OFFSETS = (1, 2, 3, 4, 8, 16, 32)
 
 
@@ -73,14 +73,25 @@ def _tester(lowering: Lowering, graph: Graph, axes: Axes) -> Callable[[int], boo
 
 
 def _around(size: int, axes: tuple[tuple[int, int], ...], fits: Callable[[int], bool]) -> FittingSizes:
-    step, largest = 1, None
-    if not fits(size + _FAR):
-        gap = 1
-        while gap < _FAR and fits(size + gap):
-            gap *= 2
-        untried = range(size + gap // 2 + 1, size + gap)
-        largest = untried.start + bisect_left(untried, True, key=lambda n: not fits(n)) - 1
-    elif not all(fits(size + offset) for offset in _OFFSETS):
-        step = next((step for step in _STEPS if all(fits(size + step * n) for n in (1, 2, 3))), _FAR)
-    smaller = range((size - 1) % step + 1, size + 1, step)
+    far = next((gap for gap in (_FAR, _FURTHER) if fits(size + gap)), None)
+    largest = None if far else _largest(size, fits)
+    step = _step(size, far, fits) if far else 1
+    smaller = range((size - 1) % step + 1, size, step)
+    if not smaller or not fits(smaller[-1]):  # a bisection would jump that gap
+        return FittingSizes(axes, size, largest, step)
     return FittingSizes(axes, smaller[bisect_left(smaller[:-1], True, key=fits)], largest, step)
+
+
+def _largest(size: int, fits: Callable[[int], bool]) -> int:
+    gap = 1
+    while gap < _FAR and fits(size + gap):
+        gap *= 2
+    untried = range(size + gap // 2 + 1, size + gap)
+    return untried.start + bisect_left(untried, True, key=lambda n: not fits(n)) - 1
+
+
+def _step(size: int, far: int, fits: Callable[[int], bool]) -> int:
+    if all(fits(size + offset) for offset in _OFFSETS):
+        return 1
+    divisors = (step for step in range(2, far) if far % step == 0)
+    return next((step for step in divisors if all(fits(size + step * n) for n in (1, 2, 3))), far)
