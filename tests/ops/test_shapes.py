@@ -82,6 +82,7 @@ def test_random_stacks_match_torch_in_shape_work_and_gradient(tmp_path, save):
         nn.Conv2d(4, 4, 3, 2, 1, padding_mode="circular"),
         nn.CircularPad2d(2),
         nn.LocalResponseNorm(3),
+        nn.LocalResponseNorm(2),
     ],
     ids=lambda layer: type(layer).__name__,
 )
@@ -94,6 +95,18 @@ def test_layers_made_of_several_nodes_match_the_gradient(tmp_path, layer):
 def test_a_norm_over_space_sees_all_and_keeps_the_stride(tmp_path):
     last = shapes(as_pth(nn.Sequential(nn.Conv2d(1, 4, 3, 2), nn.GroupNorm(2, 4)), tmp_path)).layers[-1]
     assert (last.receptive_field, last.total_stride) == (("all", "all"), (2, 2))
+
+
+def test_a_response_norm_makes_no_spatial_axis_of_the_channels(tmp_path):
+    result = shapes(as_pth(nn.Sequential(nn.LocalResponseNorm(2), nn.Conv2d(4, 4, 3)), tmp_path))
+    assert (result.spatial_axes, result.layers[-1].receptive_field) == ([2, 3], (3, 3))
+
+
+@pytest.mark.parametrize("save", [as_pth, as_onnx])
+def test_a_single_cell_keeps_its_field_when_it_is_flattened(tmp_path, save):
+    model, shape = nn.Sequential(nn.Conv2d(1, 4, 3, 4), nn.Flatten(), nn.Linear(4, 2)), (1, 1, 6, 6)
+    result = shapes(save(model, tmp_path, shape), input_shapes=[shape])
+    assert [layer.receptive_field for layer in result.layers] == [(3, 3), (3, 3), ("all", "all")]
 
 
 class Branches(nn.Module):

@@ -5,7 +5,7 @@ from functools import reduce
 from nnconvert._layers.onnx_window import WINDOW_OPERATORS
 from nnconvert._layers.receptive_field.operators import Passage, Track, carry
 from nnconvert._layers.receptive_field.reach import Reach
-from nnconvert._layers.receptive_field.whole_layers import across
+from nnconvert._layers.receptive_field.whole_layers import RESPONSE_NORMS, across
 from nnconvert._model.graph import Graph
 
 
@@ -15,6 +15,7 @@ def trace(graph: Graph) -> tuple[list[int], dict[str, dict[int, Track]]]:
     tracks = {port.name: {axis: Track(axis, Reach()) for axis in range(1, len(port.shape))} for port in graph.inputs}
     # Reversed, since a layer that does nothing hands on the value of the one before.
     makers = {layer.outputs[0].name: layer for layer in reversed(graph.layers) if layer.inputs and layer.outputs}
+    norms = {layer.name for layer in graph.layers if layer.module.type in RESPONSE_NORMS}
     for node in graph.nodes:
         if node.op in ("Shape", "Size"):
             continue
@@ -23,7 +24,7 @@ def trace(graph: Graph) -> tuple[list[int], dict[str, dict[int, Track]]]:
             for origin, track in tracks.get(name, {}).items():
                 carried = carry(track, Passage(graph, node, position))
                 arrivals.setdefault(origin, []).append(carried)
-                is_slid = node.op in WINDOW_OPERATORS and track.axis >= 2
+                is_slid = node.op in WINDOW_OPERATORS and track.axis >= 2 and node.layer not in norms
                 if carried.reach and (is_slid or (node.op == "Resize" and carried != track)):
                     spatial.add(origin)
         merged = {origin: reduce(_merged, arrived) for origin, arrived in arrivals.items()}

@@ -145,8 +145,10 @@ def _transpose(track: Track, passage: Passage) -> Track:
 def _reshape(track: Track, passage: Passage) -> Track:
     """Axes are matched by how many elements precede them."""
     size = passage.before[track.axis]
-    if size <= 1 or 0 in passage.after:
+    if not passage.after or 0 in passage.after:
         return _WHOLE
+    if size == 1:  # it matches any axis, and its one position still reaches as far
+        return track._replace(axis=min(track.axis, len(passage.after) - 1), in_order=False)
     start = math.prod(passage.before[: track.axis])
     for axis, new_size in enumerate(passage.after):
         new_start = math.prod(passage.after[:axis])

@@ -6,6 +6,9 @@ from nnconvert._layers.receptive_field.operators import Track
 from nnconvert._layers.window import Axis
 from nnconvert._model.graph import Layer
 
+# These may slide along the channels with a pooling node, which makes no spatial axis of them.
+RESPONSE_NORMS = ("LocalResponseNorm", "CrossMapLRN2d")
+
 
 def across(layer: Layer, track: Track) -> Track | None:
     """From the layer's first input to its first output. None if it is no such layer."""
@@ -14,6 +17,8 @@ def across(layer: Layer, track: Track) -> Track | None:
         return None
     size, new_size = before[track.axis], after[track.axis]
     scale, mode = Fraction(new_size, size), layer.module.attributes.get("mode", "nearest")
+    if kind in RESPONSE_NORMS:
+        return track
     if kind == "GroupNorm":
         return track.mixed()
     if ("Adaptive" in kind or mode == "area") and new_size > 1:
