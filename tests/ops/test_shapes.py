@@ -157,6 +157,19 @@ def test_a_shared_layer_counts_its_parameters_once_and_its_work_twice(tmp_path):
     assert (result.parameters, result.multiply_adds) == (20, 32)
 
 
+class Renumbered(nn.Embedding):
+    def __init__(self):
+        super().__init__(100, 2)
+        self.register_buffer("order", torch.arange(100).flip(0))
+
+    def forward(self, x):
+        return super().forward(self.order[x.argmax(1)])
+
+
+def test_onnx_indices_are_no_parameters(tmp_path):
+    assert shapes(as_onnx(Renumbered(), tmp_path, (1, 3))).parameters == 100 * 2
+
+
 def handmade(folder, *nodes, opset=19):
     x = helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, [1, 1, "n"])
     y = helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, None)

@@ -17,7 +17,7 @@ from nnconvert._layers.errors import ShapeError, label
 from nnconvert._layers.onnx_window import WINDOW_OPERATORS, slide_of
 from nnconvert._layers.sliding import window_of
 from nnconvert._layers.window import place
-from nnconvert._model.dtype import BY_ONNX, FLOAT32, INT64
+from nnconvert._model.dtype import BOOL, BY_ONNX, FLOAT32, INT64
 from nnconvert._model.graph import Graph, Layer, Node, Port, Window
 from nnconvert._model.module import Module
 from nnconvert._model.storage import MemoryStorage
@@ -62,7 +62,8 @@ class _Walk:
         self.graph, self.results = graph, results
         self.known: dict[str, Known] = {}
         self.live = {port.name for port in graph.inputs}  # the values that follow from the input's values
-        self.parameters = {name: {name: tensor} for name, tensor in weights.items()}  # those that a constant is made of
+        # Those that each constant is made of. Indices and masks are none.
+        self.parameters = {name: {name: t} for name, t in weights.items() if t.dtype not in (INT64, BOOL)}
         self.stuck_at: list[str] = []
         self._learn({port.name: Known(port.dtype.onnx or 0, port.shape) for port in graph.inputs})
         self._learn({name: Known(tensor.dtype.onnx or 0, tensor.shape) for name, tensor in weights.items()})
