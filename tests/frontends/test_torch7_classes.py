@@ -5,7 +5,10 @@ import torch
 from torch.nn import functional
 
 from nnconvert._errors import UnsupportedError, UsageError
-from tests.torch7_files import Function, assert_close, exported, graph, layer, node, save
+from nnconvert._frontends.torch7 import CLASS_NAMES
+from nnconvert._ops.open import open_checkpoint
+from tests.frontends.test_torch7 import RUNNABLE
+from tests.torch7_files import Function, Instance, assert_close, exported, graph, layer, node, save
 
 SEED = torch.Generator().manual_seed(0)
 
@@ -53,6 +56,9 @@ KERNELS, BIAS, SQUARE, OTHER = random(6, 4, 3, 3), random(6), random(4, 4), rand
 CONV = {"nInputPlane": 4, "nOutputPlane": 6, "weight": KERNELS.numpy(), "bias": BIAS.numpy()}
 HALF_CONV = CONV | {"weight": KERNELS[:, :2].numpy(), "groups": 2}
 TRANSPOSED_CONV = {"nInputPlane": 4, "nOutputPlane": 6, "bias": BIAS.numpy()}
+CUBES, MEAN, VARIANCE = random(6, 4, 2, 2, 2), random(4), random(4).exp()
+CONV_3D = CONV | {"weight": CUBES.numpy()} | window(2, axes="THW")
+STATISTICS = {"running_mean": MEAN.numpy(), "running_var": VARIANCE.numpy()}
 IDENTITY, RELU_IN_PLACE = layer("Identity"), layer("ReLU", inplace=True)
 SHARED, FLAT = linear(SQUARE), layer("View", size=(-1,))
 
@@ -90,6 +96,67 @@ CASES = {
         VOLUMES,
         lambda x: functional.avg_pool3d(x, 2, 1),
     ),
+    **{
+        name: (layer(name, **CONV_3D), VOLUMES, lambda x: functional.conv3d(x, CUBES, BIAS))
+        for name in ("VolumetricConvolution", "cudnn.VolumetricConvolution")
+    },
+    "cudnn dilated convolution": (
+        layer("cudnn.SpatialDilatedConvolution", **CONV, **window(3), dilationH=2, dilationW=3),
+        IMAGES,
+        lambda x: functional.conv2d(x, KERNELS, BIAS, dilation=(2, 3)),
+    ),
+    "cudnn volumetric dilated convolution": (
+        layer("cudnn.VolumetricDilatedConvolution", **CONV_3D, dilationT=2, dilationH=1, dilationW=3),
+        VOLUMES,
+        lambda x: functional.conv3d(x, CUBES, BIAS, dilation=(2, 1, 3)),
+    ),
+    "cudnn volumetric full convolution": (
+        layer("cudnn.VolumetricFullConvolution", **CONV_3D | {"weight": CUBES.transpose(0, 1).numpy()}),
+        VOLUMES,
+        lambda x: functional.conv_transpose3d(x, CUBES.transpose(0, 1), BIAS),
+    ),
+    "cudnn max pooling": (
+        layer("cudnn.SpatialMaxPooling", **window(3, 2, 1)),
+        IMAGES,
+        lambda x: functional.max_pool2d(x, 3, 2, 1),
+    ),
+    "volumetric max poolings": (
+        branches(
+            layer("cudnn.VolumetricMaxPooling", **window(2, 2, axes="THW")),
+            layer("VolumetricDilatedMaxPooling", **window(2, axes="THW"), dilationT=2, dilationH=1, dilationW=3),
+        ),
+        VOLUMES,
+        lambda x: (functional.max_pool3d(x, 2), functional.max_pool3d(x, 2, 1, dilation=(2, 1, 3))),
+    ),
+    **{
+        name: (layer(name, **STATISTICS), batch, lambda x: functional.batch_norm(x, MEAN, VARIANCE))
+        for name, batch in (("cudnn.BatchNormalization", ROWS), ("cudnn.VolumetricBatchNormalization", VOLUMES))
+    },
+    **{
+        name: (
+            layer(name, size=3, alpha=0.6, beta=0.7, k=2),
+            IMAGES,
+            lambda x: functional.local_response_norm(x, 3, 0.6, 0.7, 2),
+        )
+        for name in ("cudnn.SpatialCrossMapLRN", "inn.SpatialCrossResponseNormalization")
+    },
+    **{
+        name: (layer(name), IMAGES, lambda x: x.log_softmax(1))
+        for name in ("SpatialLogSoftMax", "cudnn.SpatialLogSoftMax")
+    },
+    "cudnn sigmoid": (layer("cudnn.Sigmoid"), ROWS, torch.sigmoid),
+    "cudnn tanh": (layer("cudnn.Tanh"), ROWS, torch.tanh),
+    "tanh shrink": (layer("TanhShrink"), ROWS, functional.tanhshrink),
+    "a layer on another GPU": (
+        Instance("nn.GPU", ["torch.CudaTensor", 2], layer("GPU", scale(2)).fields),
+        ROWS,
+        lambda x: 2 * x,
+    ),
+    "a copy shields its input": (
+        branches(IDENTITY, sequential(layer("Copy", outtype="torch.CudaTensor"), RELU_IN_PLACE)),
+        ROWS,
+        lambda x: (x, x.relu()),
+    ),
     "a window past the input stays": (
         sequential(layer("SpatialMaxPooling", **window(1, 4), ceil_mode=True), layer("HardTanh")),
         IMAGES,
@@ -122,7 +189,10 @@ CASES = {
     "cudnn softmax": (layer("cudnn.SoftMax"), IMAGES, lambda x: x.flatten(1).softmax(1).view_as(x)),
     "cudnn log softmax": (layer("cudnn.LogSoftMax"), ROWS, lambda x: x.log_softmax(1)),
     "cudnn spatial softmax": (layer("cudnn.SpatialSoftMax"), IMAGES[0], lambda x: x.softmax(0)),
-    "waifu2x's leaky ReLU": (layer("LeakyReLU", negative_scale=0.1), ROWS, lambda x: functional.leaky_relu(x, 0.1)),
+    **{
+        f"waifu2x's {name}": (layer(name, negative_scale=0.1), ROWS, lambda x: functional.leaky_relu(x, 0.1))
+        for name in ("LeakyReLU", "w2nn.LeakyReLU")
+    },
     "waifu2x's squeeze and excitation": (
         sequential(
             branches(
@@ -285,6 +355,13 @@ def test_class(export, name):
     for batch in [x] if is_one_image else [x, x[:1], torch.cat([x, x.flip(0)])]:
         wanted = compute(batch)
         assert_close(run(batch.numpy()), wanted if isinstance(wanted, tuple) else [wanted])
+
+
+def test_every_class_is_run_here_or_has_a_recorded_output(tmp_path):
+    files = [save(tmp_path / "all.t7", branches(*(model for model, _, _ in CASES.values())))]
+    files += [case.values[0].file for case in RUNNABLE]
+    covered = {module.class_name for file in files for _, module in open_checkpoint(file).named_modules()}
+    assert CLASS_NAMES - covered == set()
 
 
 @pytest.mark.parametrize("cause", REFUSED)
