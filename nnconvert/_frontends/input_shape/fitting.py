@@ -76,9 +76,9 @@ def _around(size: int, axes: tuple[tuple[int, int], ...], fits: Callable[[int], 
     far = next((gap for gap in (_FAR, _FURTHER) if fits(size + gap)), None)
     largest = None if far else _largest(size, fits)
     step = _step(size, far, fits) if far else 1
-    smaller = range((size - 1) % step + 1, size, step)
-    if not smaller or not fits(smaller[-1]):  # a bisection would jump that gap
-        return FittingSizes(axes, size, largest, step)
+    if largest and size > 1 and not fits(size - 1):  # a bisection would jump that gap
+        return FittingSizes(axes, size, largest)
+    smaller = range((size - 1) % step + 1, size + 1, step)
     return FittingSizes(axes, smaller[bisect_left(smaller[:-1], True, key=fits)], largest, step)
 
 
