@@ -41,10 +41,19 @@ def command(
     if against and as_json:
         raise UsageError("--against prints a patch, which has no JSON form. Leave --json out.")
     source = source or against is not None
+    params = params or stats or hashes or bool(match)
+    needs_modules = modules or as_json or depth is not None or not params
     checkpoint = open_checkpoint(file, key=key, all_tensors=all_tensors, module=module, match=match, weights=weights)
     with progress_bar("Reading") as progress:
         result = inspect(
-            checkpoint, hashes=hashes, stats=stats, class_source=source, html=html, force=force, progress=progress
+            checkpoint,
+            modules=needs_modules,
+            hashes=hashes,
+            stats=stats,
+            class_source=source,
+            html=html,
+            force=force,
+            progress=progress,
         )
     print_notes([*result.notes, *([f"wrote {html}"] if html else [])])
     if as_json:
@@ -57,7 +66,7 @@ def command(
     else:
         from nnconvert._cli.inspect_view import report
 
-        print_lines(report(result, modules=modules, params=params or stats or hashes or bool(match), depth=depth))
+        print_lines(report(result, modules=modules, params=params, depth=depth))
 
 
 def _print_source(sources: dict[str, str], against: Path | None) -> None:

@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from nnconvert._model.module import Module, join, tree_from_names
+from nnconvert._model.module import Module, is_running_statistic, join, tree_from_names
 from nnconvert._model.source import Source
 from nnconvert._model.tensor import Tensor
 
@@ -56,6 +56,8 @@ class Checkpoint:
     @cached_property
     def buffer_names(self) -> frozenset[str]:
         """The tensors that are not trained. Of a bare state dict only the running statistics are known."""
+        if self.stored_module is None:
+            return frozenset(filter(is_running_statistic, self.tensors))
         return frozenset(join(path, leaf) for path, module in self._modules for leaf in module.buffers)
 
     @cached_property

@@ -67,6 +67,7 @@ class Inspection:
 def inspect(
     source: Model,
     *,
+    modules: bool = True,
     hashes: bool = False,
     stats: bool = False,
     class_source: bool = False,
@@ -76,6 +77,7 @@ def inspect(
 ) -> Inspection:
     """Describes a model. Only `hashes` and `stats` read weights; `class_source` adds the code that old files store.
 
+    Without `modules` it leaves that list empty, which saves time on a huge file.
     `html` also writes the page there, over an existing file only with `force`.
     """
     checkpoint = as_checkpoint(source)
@@ -87,6 +89,7 @@ def inspect(
             dtypes[tensor.dtype] += tensor.numel
         buffers = sum(tensor.numel for tensor in distinct if tensor.is_buffer)
         stored = {m.class_name: m.source for _, m in checkpoint.named_modules() if m.source} if class_source else {}
+        parameter_counts = {t.name: t.numel for t in distinct if not t.is_buffer}
         inspection = Inspection(
             file=checkpoint.path,
             format=checkpoint.format,
@@ -97,7 +100,7 @@ def inspect(
             buffers=buffers,
             dtypes=dict(dtypes.most_common()),
             tensors=tensors,
-            modules=_modules(checkpoint, {t.name: t.numel for t in distinct if not t.is_buffer}),
+            modules=_modules(checkpoint, parameter_counts) if modules or html else [],
             others=checkpoint.others,
             metadata=describe_metadata(checkpoint),
             references=checkpoint.contents.references,
