@@ -92,3 +92,9 @@ def test_a_reader_that_leaves_early_is_no_error(tmp_path):
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
+@on_linux
+def test_a_result_that_cannot_be_printed_is_an_error(small):
+    done = run(small, "inspect", "model.pth", before="sys.stdout = open('/dev/full', 'w')")
+    assert (done.returncode, done.stderr) == (2, "error: cannot print the result: No space left on device.\n")

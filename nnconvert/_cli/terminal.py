@@ -1,5 +1,6 @@
 """All printing. Text is escaped here, so names from a file are safe in any line. rich is loaded only for a terminal."""
 
+import errno
 import os
 import shutil
 import sys
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple, TextIO
 
+from nnconvert._errors import OutputError
 from nnconvert._wording import printable
 
 _PROGRESS_DELAY_SECONDS = 0.5
@@ -185,5 +187,7 @@ def _reader_may_leave(stream: TextIO) -> Iterator[None]:
     """After `| head` has had enough, the command still ends with its own exit code."""
     try:
         yield
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # or the flush at exit would fail again
+        if error.errno not in (errno.EPIPE, errno.EINVAL):  # the second is Windows' word for a closed pipe
+            raise OutputError(f"cannot print the result: {error.strerror}.") from error

@@ -183,3 +183,8 @@ def test_on_a_gpu(convnet, device):
     result = nnconvert.run("model.pth", x.numpy(), device=device, batch_size=4, keep=True)
     assert result.provider == "CUDAExecutionProvider"
     assert_close(result.arrays()[0], convnet(x))
+
+
+def test_an_output_name_that_the_system_rejects(cli, convnet):
+    np.save("x.npy", np.zeros((2, 6, 6)))
+    assert [cli("run", "model.pth", "x.npy", "-o", "n" * 300 + end).code for end in (".csv", ".npz", "/")] == [2, 2, 2]

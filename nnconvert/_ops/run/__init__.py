@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from nnconvert._errors import UsageError
-from nnconvert._formats.write.output import staged_folder
+from nnconvert._formats.write.output import names_a_folder, staged_folder
 from nnconvert._model.arrays import Array
 from nnconvert._ops.model_code import ModelCode
 from nnconvert._ops.open import Model, PathLike, as_checkpoint
@@ -119,6 +119,6 @@ def _writer(out: PathLike, force: bool, inputs: list[Path], cleanup: ExitStack) 
     if path.suffix.lower() in (".npz", ".npy"):
         stage = cleanup.enter_context(staged_folder(path.parent, force=force, inputs=inputs))
         return OneFile(stage.path(path.name), cleanup)
-    if path.suffix and not path.is_dir() and not os.fspath(out).endswith(("/", os.sep)):
+    if path.suffix and not names_a_folder(out):
         raise UsageError(f"-o takes an .npz, a .npy or a folder. For a folder, write {out}/.")
     return FileForEachSample(cleanup.enter_context(staged_folder(path, force=force, inputs=inputs)), path)
