@@ -88,7 +88,7 @@ def race(job, runs):
 
 
 def start_up(runs):
-    own, empty = costs([ours("inspect big.pth"), python(scripts.EMPTY_TYPER)], runs * 4)
+    own, empty = costs([ours("inspect big.pth"), python(scripts.EMPTY_TYPER)], runs * 30)
     return (
         own.seconds <= 1.5 * empty.seconds,
         f"{own}; empty typer {empty}; {own.seconds / empty.seconds:.2f}x (most 1.5x)",
