@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from nnconvert._model.checkpoint import Checkpoint
 
 WHICH = "Which weights"
-_CODE = "Models that need code"
+CODE = "Models that need code"
 
 File = Annotated[Path, typer.Argument(metavar="FILE", help="A model file, folder or shard index.", show_default=False)]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
@@ -49,15 +49,15 @@ ModelSpec = Annotated[
         "--model",
         metavar="SPEC",
         help="Your class or factory: pkg.mod:Name, file.py:Name, or a JSON file as for build.",
-        rich_help_panel=_CODE,
+        rich_help_panel=CODE,
     ),
 ]
 ModelArgs = Annotated[
-    str | None, typer.Option("--args", metavar="JSON", help="Arguments for --model.", rich_help_panel=_CODE)
+    str | None, typer.Option("--args", metavar="JSON", help="Arguments for --model.", rich_help_panel=CODE)
 ]
 TrustCode = Annotated[
     bool,
-    typer.Option("--trust-code", help="Run the code that the model or spec holds or names.", rich_help_panel=_CODE),
+    typer.Option("--trust-code", help="Run the code that the model or spec holds or names.", rich_help_panel=CODE),
 ]
 
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from nnconvert._errors import UsageError
+
 
 @dataclass(frozen=True)
 class ModelCode:
@@ -12,6 +14,10 @@ class ModelCode:
     model: str | None = None
     args: str | dict[str, Any] | list[Any] | None = None
     trust_code: bool = False
+
+    def __post_init__(self) -> None:
+        if self.args is not None and self.model is None:
+            raise UsageError("--args are the arguments of --model. Name the class too, as in --model net.py:Net.")
 
     @property
     def is_given(self) -> bool:

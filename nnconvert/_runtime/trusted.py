@@ -18,8 +18,10 @@ from nnconvert._runtime.prepare import in_float32, part_of
 _ADVICE = "Name the model's class with --model FILE.py:Class in place of --trust-code."
 
 
-def load_trusted(checkpoint: Checkpoint) -> nn.Module:
+def load_trusted(checkpoint: Checkpoint, *, trust_code: bool) -> nn.Module:
     """The model in a TorchScript file, a .pt2 file, or a pickle, narrowed as the checkpoint is."""
+    if trust_code is not True:
+        raise UsageError("letting torch load this file would run its code. If you trust the file, add --trust-code.")
     path, key = checkpoint.contents.main_file, checkpoint.key
     allow_local_imports(Path.cwd())
     allow_local_imports(path.absolute().parent)

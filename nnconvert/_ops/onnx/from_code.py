@@ -53,7 +53,7 @@ def torch_model(checkpoint: Checkpoint, code: ModelCode) -> tuple["nn.Module", l
     """The model that `code` supplies, with the file's weights, in float32 and evaluation mode; and notes."""
     notes = []
     if code.model is None:
-        model = load_trusted(checkpoint)
+        model = load_trusted(checkpoint, trust_code=code.trust_code)
     else:
         model = _built(code.model, code)
         if checkpoint.part and checkpoint.part in dict(model.named_modules()):

@@ -27,8 +27,6 @@ def draft_for(
 
     `usage` is the command that a refusal should suggest.
     """
-    if code.args is not None and code.model is None:
-        raise UsageError("--args are the arguments of --model. Name the class too, as in --model net.py:Net.")
     if any(size < 1 for shape in shapes or () for size in shape):
         raise UsageError(
             "--input-shape takes sizes from 1 up. Give a real batch size, such as 1: the batch stays dynamic."
