@@ -15,6 +15,8 @@ if _typing.TYPE_CHECKING:
     from nnconvert._errors import UnreadableError as UnreadableError
     from nnconvert._errors import UnsupportedError as UnsupportedError
     from nnconvert._errors import UsageError as UsageError
+    from nnconvert._formats.open import open as open
+    from nnconvert._forward.export import OnnxExport as OnnxExport
     from nnconvert._model.checkpoint import Checkpoint as Checkpoint
     from nnconvert._model.module import Module as Module
     from nnconvert._model.tensor import Tensor as Tensor
@@ -26,11 +28,8 @@ if _typing.TYPE_CHECKING:
     from nnconvert._ops.diff import DiffReport as DiffReport
     from nnconvert._ops.diff import diff as diff
     from nnconvert._ops.export import export as export
-    from nnconvert._ops.export.weights import WeightExport as WeightExport
     from nnconvert._ops.inspect import Inspection as Inspection
     from nnconvert._ops.inspect import inspect as inspect
-    from nnconvert._ops.onnx.export import OnnxExport as OnnxExport
-    from nnconvert._ops.open import open as open
     from nnconvert._ops.profile import Profile as Profile
     from nnconvert._ops.profile import profile as profile
     from nnconvert._ops.run import Run as Run
@@ -43,6 +42,7 @@ if _typing.TYPE_CHECKING:
     from nnconvert._ops.state import save_checkpoint as save_checkpoint
     from nnconvert._ops.window_shape import WindowShape as WindowShape
     from nnconvert._ops.window_shape import window_shape as window_shape
+    from nnconvert._weights.export import WeightExport as WeightExport
 
 _HOMES = {
     "_errors": ("MismatchError", "NnconvertError", "OutputError", "UnreadableError", "UnsupportedError", "UsageError"),
@@ -54,10 +54,10 @@ _HOMES = {
     "_ops.copy.report": ("CopyRefusedError", "CopyReport"),
     "_ops.diff": ("DiffReport", "diff"),
     "_ops.export": ("export",),
-    "_ops.onnx.export": ("OnnxExport",),
-    "_ops.export.weights": ("WeightExport",),
+    "_forward.export": ("OnnxExport",),
+    "_weights.export": ("WeightExport",),
     "_ops.inspect": ("Inspection", "inspect"),
-    "_ops.open": ("open",),
+    "_formats.open": ("open",),
     "_ops.profile": ("Profile", "profile"),
     "_ops.run": ("Run", "run"),
     "_ops.scaling": ("Scaling", "scaling"),

@@ -5,6 +5,7 @@ import onnx
 import onnxruntime
 import torch
 
+from nnconvert._formats.open import open_checkpoint
 from nnconvert._formats.write.onnx import write_onnx
 from nnconvert._frontends.lower import lower
 from nnconvert._layers.assemble import assemble
@@ -12,7 +13,6 @@ from nnconvert._layers.builder import Builder
 from nnconvert._layers.value import leaves
 from nnconvert._model.dtype import FLOAT32
 from nnconvert._model.module import Module
-from nnconvert._ops.open import open_checkpoint
 from tests.random_models import flat, forward
 
 

@@ -5,7 +5,7 @@ import shutil
 from itertools import islice
 
 from nnconvert._errors import NnconvertError
-from nnconvert._ops.open import open_checkpoint
+from nnconvert._formats.open import open_checkpoint
 
 # A changed stride or sparse size can declare gigabytes, quite legally.
 CHUNKS_READ = 4

@@ -31,7 +31,7 @@ def field_lines(result, path):
     known = {
         value.__name__: value
         for name, module in sys.modules.items()
-        if name.startswith("nnconvert._ops")
+        if name.startswith(("nnconvert._ops", "nnconvert._forward", "nnconvert._weights"))
         for value in vars(module).values()
         if isinstance(value, type) and dataclasses.is_dataclass(value)
     }

@@ -5,9 +5,9 @@ import struct
 import numpy as np
 import onnxruntime
 
+from nnconvert._formats.open import open_checkpoint
 from nnconvert._formats.write.onnx import write_onnx
 from nnconvert._frontends.lower import lower
-from nnconvert._ops.open import open_checkpoint
 
 _TYPES = {
     "uint8": "Byte", "int8": "Char", "int16": "Short", "int32": "Int", "int64": "Long",

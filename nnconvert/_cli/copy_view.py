@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from nnconvert._cli.terminal import Line, Styled, cell_width, screen_width
 from nnconvert._model.names import without_numbers
 from nnconvert._ops.copy.report import Copied, CopyReport, Kept
-from nnconvert._ops.pairing.layers import grouped, layer_name
+from nnconvert._weights.pairing.layers import grouped, layer_name
 from nnconvert._wording import listing, plural
 
 _MOST_LINES = 12

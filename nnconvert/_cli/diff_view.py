@@ -8,7 +8,7 @@ from nnconvert._cli.terminal import Cell, Line, Styled, bar, heading, table
 from nnconvert._model.names import in_model_order
 from nnconvert._ops.diff import DiffReport, TensorDiff
 from nnconvert._ops.diff.distance import relative_change
-from nnconvert._ops.pairing.layers import grouped, layer_name
+from nnconvert._weights.pairing.layers import grouped, layer_name
 from nnconvert._wording import listing, plural, shape_text
 
 Groups = dict[str, list[TensorDiff]]

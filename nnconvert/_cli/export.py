@@ -65,9 +65,9 @@ def command(
 
     Example: nnconvert export model.pth --safetensors --dtype bf16
     """
+    from nnconvert._formats.write.paths import FORMATS, default_source, target_format
     from nnconvert._ops.export import export
-    from nnconvert._ops.export.paths import FORMATS, default_source, target_format
-    from nnconvert._ops.export.weights import WeightExport
+    from nnconvert._weights.export import WeightExport
 
     chosen = [name for name, wanted in zip(FORMATS, (onnx, safetensors, pth, npz), strict=True) if wanted]
     if len(chosen) > 1:

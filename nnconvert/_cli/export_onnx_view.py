@@ -1,9 +1,9 @@
 """What an ONNX export wrote, and last of all what was proved."""
 
 from nnconvert._cli.terminal import Line, Styled, print_lines, table
-from nnconvert._ops.onnx.draft import axes_text
-from nnconvert._ops.onnx.export import OnnxExport
-from nnconvert._ops.onnx.proof import RUNS, Proof
+from nnconvert._forward.export import OnnxExport
+from nnconvert._forward.onnx_model import axes_text
+from nnconvert._forward.proof import RUNS, Proof
 from nnconvert._wording import bytes_text, plural, shape_text
 
 

@@ -90,7 +90,7 @@ def open_and_report(
     weights: Path | None = None,
 ) -> "Checkpoint":
     """Opens FILE and says which weights were taken, and what was left."""
-    from nnconvert._ops.open import open_checkpoint
+    from nnconvert._formats.open import open_checkpoint
 
     checkpoint = open_checkpoint(file, key=key, all_tensors=all_tensors, module=module, match=match, weights=weights)
     taken = f"took the weights under {checkpoint.key!r}" if checkpoint.key else "took the top-level weights"

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nnconvert._errors import NnconvertError, UsageError, blaming
+from nnconvert._formats.open import Model, PathLike, as_checkpoint
 from nnconvert._formats.write.output import staged_folder
+from nnconvert._formats.write.paths import target_format
 from nnconvert._ops.export import export
-from nnconvert._ops.export.paths import target_format
-from nnconvert._ops.export.weights import WeightExport
-from nnconvert._ops.open import Model, PathLike, as_checkpoint
+from nnconvert._weights.export import WeightExport
 
 if TYPE_CHECKING:
-    from nnconvert._ops.onnx.proof import Proof
+    from nnconvert._forward.proof import Proof
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ from fractions import Fraction
 from functools import partial
 
 from nnconvert._errors import UnsupportedError, UsageError, blaming
+from nnconvert._formats.open import Model, as_checkpoint
+from nnconvert._forward.needs_code import EXPORT_USAGE, signpost
 from nnconvert._frontends.input_shape import lower_or_guess, lower_with_guess
 from nnconvert._frontends.input_shape.fitting import FittingSizes, fitting_sizes
 from nnconvert._frontends.input_shape.guess import guess_free_axes
@@ -19,8 +21,6 @@ from nnconvert._layers.window import Pads
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.graph import Graph, Layer
 from nnconvert._model.tensor import Shape
-from nnconvert._ops.onnx.signpost import EXPORT_USAGE, signpost
-from nnconvert._ops.open import Model, as_checkpoint
 from nnconvert._wording import shape_text
 
 _MOST_VALUES = 1 << 44
@@ -99,9 +99,9 @@ def _layer_graph(checkpoint: Checkpoint, typed: list[Shape]) -> tuple[Graph, Low
 
 def _onnx_graph(checkpoint: Checkpoint, typed: list[Shape]) -> tuple[Graph, Lowering | None]:
     from nnconvert._formats.onnx.proto import declared_port, read_proto
+    from nnconvert._forward.onnx_model import axes_text, fits
     from nnconvert._frontends.onnx import OnnxLowering
     from nnconvert._frontends.onnx.inference import LARGEST_VALUE
-    from nnconvert._ops.onnx.draft import axes_text, fits
 
     if checkpoint.part:
         raise UsageError("an ONNX graph has no sub-modules to follow on their own. Leave out --module.")

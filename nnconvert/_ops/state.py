@@ -6,8 +6,8 @@ from typing import Any
 
 from nnconvert._errors import UsageError, blaming
 from nnconvert._formats.detect import read_contents
+from nnconvert._formats.open import PathLike
 from nnconvert._formats.write.output import staged_folder
-from nnconvert._ops.open import PathLike
 
 _BEST = "best.pth"
 

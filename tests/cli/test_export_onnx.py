@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 import nnconvert
+from nnconvert._formats.open import open_checkpoint
 from nnconvert._formats.write import onnx as write_onnx
+from nnconvert._forward.runnable import runnable_onnx
 from nnconvert._frontends.pytorch import classes
 from nnconvert._model.dtype import INT64
-from nnconvert._ops.onnx.runnable import runnable_onnx
-from nnconvert._ops.open import open_checkpoint
 from nnconvert._runtime.session import Session
 from tests.cases import Case
 from tests.generate.onnx_layers import PAGE, current_page

@@ -4,9 +4,9 @@ import struct
 import pytest
 
 from nnconvert._errors import UnreadableError, UsageError
+from nnconvert._formats.open import open_checkpoint
 from nnconvert._formats.parsing.wire import field_header
 from nnconvert._model.tensor import find_ties
-from nnconvert._ops.open import open_checkpoint
 from tests.cases import Case, cases
 from tests.mutations import assert_survives_mutations
 

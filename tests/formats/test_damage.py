@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError
+from nnconvert._formats.open import open_checkpoint
 from nnconvert._ops.export import export
-from nnconvert._ops.open import open_checkpoint
 from tests.torch_files import records_of, write_zip
 
 WEIGHTS = {"a": torch.arange(100_000, dtype=torch.int32), "b": torch.arange(100_000.0)}

@@ -3,7 +3,7 @@ import shutil
 import pytest
 import torch
 
-from nnconvert._ops.open import open_checkpoint
+from nnconvert._formats.open import open_checkpoint
 
 
 def fill(folder, names):

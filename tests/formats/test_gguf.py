@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from nnconvert._errors import UnreadableError, UnsupportedError
+from nnconvert._formats.open import open_checkpoint
 from nnconvert._model.arrays import to_array
-from nnconvert._ops.open import open_checkpoint
 from tests.mutations import assert_survives_mutations
 
 MATRIX = np.arange(6, dtype="float32").reshape(2, 3)

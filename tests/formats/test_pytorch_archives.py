@@ -14,7 +14,7 @@ from torch import nn
 
 from nnconvert._errors import NnconvertError, UnreadableError
 from nnconvert._formats.detect import read_contents
-from nnconvert._ops.open import open_checkpoint
+from nnconvert._formats.open import open_checkpoint
 from tests.cases import Case
 from tests.mutations import assert_survives_mutations
 from tests.torch_files import assert_same_state, assert_same_tensor, records_of, unzipped, write_zip

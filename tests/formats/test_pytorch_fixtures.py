@@ -4,7 +4,7 @@ import pytest
 
 from nnconvert._errors import UnreadableError
 from nnconvert._formats.detect import read_contents
-from nnconvert._ops.open import open_checkpoint
+from nnconvert._formats.open import open_checkpoint
 from tests.cases import Case, cases
 from tests.mutations import assert_survives_mutations
 

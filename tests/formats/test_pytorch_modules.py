@@ -6,8 +6,8 @@ from torch import nn
 
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError
+from nnconvert._formats.open import open_checkpoint
 from nnconvert._model.record import Record
-from nnconvert._ops.open import open_checkpoint
 from tests.mutations import assert_survives_mutations
 from tests.torch_files import assert_same_state, assert_same_tensor, saved, unzipped
 

@@ -7,12 +7,12 @@ import pytest
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError
 from nnconvert._formats import torch7
+from nnconvert._formats.open import open_checkpoint
 from nnconvert._model.arrays import to_array
 from nnconvert._model.module import Module, Step
 from nnconvert._model.record import Record
 from nnconvert._model.source import Source
 from nnconvert._model.storage import FileStorage
-from nnconvert._ops.open import open_checkpoint
 from tests.cases import Case, cases
 from tests.mutations import assert_survives_mutations
 from tests.torch7_files import Function, Instance, Storage, Table, View, graph, layer, node, save

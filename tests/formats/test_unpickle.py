@@ -14,8 +14,8 @@ import torch
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError
 from nnconvert._formats.detect import read_contents
+from nnconvert._formats.open import open_checkpoint
 from nnconvert._model.record import Reference
-from nnconvert._ops.open import open_checkpoint
 from tests.torch_files import write_zip
 
 START = b"\x80\x04"

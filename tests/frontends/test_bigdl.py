@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from nnconvert._errors import NnconvertError, UnsupportedError
+from nnconvert._formats.open import open_checkpoint
 from nnconvert._frontends.bigdl import CLASS_NAMES
 from nnconvert._frontends.input_shape import lower_with_guess
 from nnconvert._frontends.lower import lower
 from nnconvert._layers.errors import NeedsCodeError
 from nnconvert._model.module import Module, Step
-from nnconvert._ops.open import open_checkpoint
 from tests.cases import Case, cases
 from tests.lowering import assert_close, runner
 from tests.mutations import mutate

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from nnconvert._errors import UsageError
+from nnconvert._formats.open import open_checkpoint
 from nnconvert._frontends.input_shape import lower_with_guess
-from nnconvert._ops.open import open_checkpoint
 from nnconvert._ops.shapes import shapes
 from tests.cases import Case
 

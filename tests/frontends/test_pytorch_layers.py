@@ -9,11 +9,11 @@ from torch import nn
 from torch.nn.utils import prune
 from torch.utils.flop_counter import FlopCounterMode
 
+from nnconvert._formats.open import open_checkpoint
 from nnconvert._formats.write.onnx import IR_VERSIONS
 from nnconvert._frontends.lower import lower, supported_layers
 from nnconvert._frontends.pytorch.classes import SEQUENTIALS
 from nnconvert._model.dtype import FLOAT16, FLOAT32, INT64
-from nnconvert._ops.open import open_checkpoint
 from tests.cases import cases
 from tests.lowering import assert_close, assert_matches_torch, lowered, runner
 from tests.random_models import flat, forward, random_model, randomize

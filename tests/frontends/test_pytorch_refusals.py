@@ -11,12 +11,12 @@ from torch import nn
 
 from nnconvert import _limits
 from nnconvert._errors import NnconvertError, UnreadableError, UnsupportedError
+from nnconvert._formats.open import open_checkpoint
 from nnconvert._frontends.lower import exportable_parts, lower
 from nnconvert._layers.errors import NeedsCodeError, ShapeError, Wanted
 from nnconvert._model.dtype import FLOAT32
 from nnconvert._model.record import Record, Reference
 from nnconvert._model.tensor import Tensor
-from nnconvert._ops.open import open_checkpoint
 from tests.lowering import lowered
 from tests.random_models import random_model
 
@@ -191,7 +191,7 @@ def test_lowering_imports_neither_numpy_nor_onnx_nor_torch(tmp_path):
     model = nn.Sequential(nn.utils.weight_norm(nn.Conv1d(2, 3, 1)), nn.Upsample(scale_factor=1.3), nn.LSTM(5, 2))
     torch.save(model.half(), tmp_path / "m.pth")
     script = (
-        "import sys; from nnconvert._frontends.lower import lower; from nnconvert._ops.open import open_checkpoint;"
+        "import sys; from nnconvert._frontends.lower import lower; from nnconvert._formats.open import open_checkpoint;"
         "lower(open_checkpoint(sys.argv[1]), [(1, 2, 4)]); print(*sys.modules)"
     )
     imported = subprocess.check_output([sys.executable, "-c", script, tmp_path / "m.pth"], text=True).split()

@@ -6,10 +6,10 @@ import onnx
 import pytest
 
 from nnconvert._errors import NnconvertError
+from nnconvert._formats.open import open_checkpoint
 from nnconvert._frontends.input_shape import lower_with_guess
 from nnconvert._frontends.lower import exportable_parts, lower
 from nnconvert._layers.errors import NeedsCodeError
-from nnconvert._ops.open import open_checkpoint
 from tests.cases import Case, cases
 from tests.mutations import mutate
 from tests.torch7_files import assert_close, exported

@@ -5,8 +5,8 @@ import torch
 from torch.nn import functional
 
 from nnconvert._errors import UnsupportedError, UsageError
+from nnconvert._formats.open import open_checkpoint
 from nnconvert._frontends.torch7 import CLASS_NAMES
-from nnconvert._ops.open import open_checkpoint
 from tests.frontends.test_torch7 import RUNNABLE
 from tests.torch7_files import Function, Instance, assert_close, exported, graph, layer, node, save
 

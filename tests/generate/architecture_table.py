@@ -7,8 +7,8 @@ import torch
 import torchvision
 from torchvision import models
 
-from nnconvert._ops import architecture_table
-from nnconvert._ops.architectures import signature
+from nnconvert._forward import architecture_table
+from nnconvert._forward.architectures import signature
 
 HEADER = '''"""Classifiers of torchvision {version}. Written by tests/generate/architecture_table.py: do not edit."""
 

@@ -22,11 +22,11 @@ from huggingface_hub import hf_hub_download
 from torch import nn
 from torch.nn.utils import prune
 
+from nnconvert._formats.open import open_checkpoint
 from nnconvert._model.arrays import from_array, to_array
 from nnconvert._model.checkpoint import Checkpoint, Contents
-from nnconvert._ops.open import open_checkpoint
 from nnconvert._ops.scaling import assess
-from nnconvert._ops.statistics import measure
+from nnconvert._weights.statistics import measure
 
 PRETRAINED = """timm/resnet18.a1_in1k timm/resnet50.a1_in1k microsoft/resnet-50 facebook/detr-resnet-50
     google/vit-base-patch16-224 facebook/dinov2-small distilbert/distilbert-base-uncased FacebookAI/roberta-base

@@ -1,8 +1,8 @@
 import pytest
 
+from nnconvert._forward.architectures import match_architecture
 from nnconvert._model.dtype import FLOAT32
 from nnconvert._model.tensor import Tensor
-from nnconvert._ops.architectures import match_architecture
 from tests.generate.architecture_table import weightless
 
 

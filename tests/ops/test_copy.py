@@ -15,11 +15,11 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from nnconvert._errors import OutputError, UnreadableError, UnsupportedError
+from nnconvert._formats.open import open_checkpoint
 from nnconvert._model.arrays import to_array
 from nnconvert._ops.copy import copy
 from nnconvert._ops.copy.report import CopyRefusedError
 from nnconvert._ops.diff import diff
-from nnconvert._ops.open import open_checkpoint
 from tests import torch7_files
 from tests.cases import Case
 from tests.copying import assert_equal, saved

@@ -5,12 +5,12 @@ import pytest
 import torch
 from torch import nn
 
+from nnconvert._formats.open import open_checkpoint
 from nnconvert._model.arrays import from_array, to_array
 from nnconvert._model.checkpoint import Checkpoint, Contents
 from nnconvert._model.module import Module
 from nnconvert._ops.copy import copy
 from nnconvert._ops.copy.report import CopyRefusedError
-from nnconvert._ops.open import open_checkpoint
 from tests.cases import Case
 from tests.copying import assert_equal, saved
 

@@ -7,8 +7,8 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
+from nnconvert._formats.open import open_checkpoint
 from nnconvert._model.arrays import from_array
-from nnconvert._ops.open import open_checkpoint
 from nnconvert._ops.scaling import scaling
 from tests.cases import Case, cases
 

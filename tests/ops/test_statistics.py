@@ -10,7 +10,7 @@ from nnconvert._errors import UnreadableError
 from nnconvert._model.arrays import computed_tensor, from_array, numpy_dtype
 from nnconvert._model.dtype import BY_NAME, DTYPES, FLOAT32
 from nnconvert._model.tensor import Quantization, Tensor
-from nnconvert._ops.statistics import measure
+from nnconvert._weights.statistics import measure
 
 
 def measured(array):

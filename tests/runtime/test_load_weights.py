@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 from nnconvert._errors import UsageError
+from nnconvert._formats.open import open_checkpoint
 from nnconvert._model.arrays import from_array
-from nnconvert._ops.open import open_checkpoint
 from nnconvert._runtime.load_weights import differences, load_weights
 from nnconvert._runtime.spec import build_named
 from tests.cases import Case

@@ -5,7 +5,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 from nnconvert._errors import UnsupportedError
-from nnconvert._ops.open import open_checkpoint
+from nnconvert._formats.open import open_checkpoint
 from nnconvert._runtime.rebuild import rebuild
 from nnconvert._runtime.tensors import TensorLoader, to_torch
 from nnconvert._runtime.trace import flatten

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nnconvert._errors import UnsupportedError, UsageError, blaming
+from nnconvert._formats.open import Model, PathLike, as_checkpoint
 from nnconvert._formats.write.output import staged_file
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._ops.copy.map_file import Entry, entries_of, map_text, read_map
@@ -21,12 +22,11 @@ from nnconvert._ops.copy.report import (
     surroundings_notes,
 )
 from nnconvert._ops.copy.sharing import Sharing, find_sharing
-from nnconvert._ops.open import Model, PathLike, as_checkpoint
-from nnconvert._ops.overflows import Overflows
-from nnconvert._ops.pairing.layers import grouped, layer_name
-from nnconvert._ops.pairing.weights import adapted, weights_of
-from nnconvert._ops.progress import Progress
-from nnconvert._ops.rename import new_names
+from nnconvert._progress import Progress
+from nnconvert._weights.overflows import Overflows
+from nnconvert._weights.pairing.layers import grouped, layer_name
+from nnconvert._weights.pairing.weights import adapted, weights_of
+from nnconvert._weights.rename import new_names
 from nnconvert._wording import listing, plural
 
 _MISMATCHES_SHOWN = 3

@@ -5,20 +5,20 @@ from functools import partial
 from pathlib import Path
 
 from nnconvert._errors import UnsupportedError, UsageError, blaming
+from nnconvert._formats.open import PathLike
 from nnconvert._formats.patch import check_patchable, write_patched
 from nnconvert._formats.write.output import staged_file
+from nnconvert._formats.write.paths import output_path, target_format
 from nnconvert._model.arrays import Array, array_chunks, computed_tensor
 from nnconvert._model.cast import cast, cast_array
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import DType
 from nnconvert._model.tensor import Tensor, find_ties
 from nnconvert._ops.copy.plan import Pair
-from nnconvert._ops.export.paths import output_path, target_format
-from nnconvert._ops.export.weights import write_weights
-from nnconvert._ops.open import PathLike
-from nnconvert._ops.overflows import Overflows
-from nnconvert._ops.pairing.weights import adapted
-from nnconvert._ops.progress import Meter, Progress
+from nnconvert._progress import Meter, Progress
+from nnconvert._weights.export import write_weights
+from nnconvert._weights.overflows import Overflows
+from nnconvert._weights.pairing.weights import adapted
 
 _FORMAT_BY_SUFFIX = {".safetensors": "safetensors", ".pth": "pytorch", ".pt": "pytorch", ".onnx": "onnx", ".npz": "npz"}
 

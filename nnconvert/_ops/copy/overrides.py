@@ -7,8 +7,8 @@ from nnconvert._errors import UsageError
 from nnconvert._model.tensor import Shape
 from nnconvert._ops.copy.map_file import EVERYTHING, KEEP, Entry
 from nnconvert._ops.copy.plan import Pair, Plan
-from nnconvert._ops.pairing.layout import find_layouts, inverse
-from nnconvert._ops.pairing.weights import Weight
+from nnconvert._weights.pairing.layout import find_layouts, inverse
+from nnconvert._weights.pairing.weights import Weight
 from nnconvert._wording import listing, suggestion
 
 Index = dict[str, dict[str, Weight]]

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from nnconvert._model.names import in_model_order
 from nnconvert._model.tensor import Shape, find_ties
-from nnconvert._ops.pairing.layers import ROLES, Layer, grouped, layers_of
-from nnconvert._ops.pairing.names import comparable_names, renumbered
-from nnconvert._ops.pairing.structure import MOST_CANDIDATES, match_layers, nearest_candidates
-from nnconvert._ops.pairing.weights import Weight, shape_misfit
+from nnconvert._weights.pairing.layers import ROLES, Layer, grouped, layers_of
+from nnconvert._weights.pairing.names import comparable_names, renumbered
+from nnconvert._weights.pairing.structure import MOST_CANDIDATES, match_layers, nearest_candidates
+from nnconvert._weights.pairing.weights import Weight, shape_misfit
 
 # In trials, different networks shared up to a third of their layers by chance, and true pairs over 80%.
 _LEAST_COVERAGE = 0.75

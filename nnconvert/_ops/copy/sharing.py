@@ -8,7 +8,7 @@ import numpy as np
 from nnconvert._formats.patch.edits import byte_view
 from nnconvert._model.storage import MemoryStorage
 from nnconvert._model.tensor import Tensor
-from nnconvert._ops.pairing.layers import grouped
+from nnconvert._weights.pairing.layers import grouped
 
 Tensors = Mapping[str, Tensor]
 

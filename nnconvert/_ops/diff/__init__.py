@@ -8,16 +8,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from nnconvert._errors import UsageError
+from nnconvert._formats.open import Model, as_checkpoint
 from nnconvert._model.cast import dequantized
 from nnconvert._model.names import without_wrappers
 from nnconvert._model.source import CHUNK_BYTES
 from nnconvert._model.tensor import Shape
 from nnconvert._ops.diff.counterparts import find_counterparts
 from nnconvert._ops.diff.distance import Distance, Tolerance, measure
-from nnconvert._ops.open import Model, as_checkpoint
-from nnconvert._ops.pairing.weights import Weight, adapted, shape_misfit, weights_of
-from nnconvert._ops.progress import Meter, Progress
-from nnconvert._ops.rename import new_names
+from nnconvert._progress import Meter, Progress
+from nnconvert._weights.pairing.weights import Weight, adapted, shape_misfit, weights_of
+from nnconvert._weights.rename import new_names
 from nnconvert._wording import listing
 
 _MOST_THREADS = 4  # beyond that, memory bandwidth is the limit

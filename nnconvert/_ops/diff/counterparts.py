@@ -6,10 +6,10 @@ from collections.abc import Callable, Hashable, Iterator
 from nnconvert._model.cast import cast
 from nnconvert._model.dtype import FLOAT32, DType
 from nnconvert._model.names import natural_key
-from nnconvert._ops.pairing.layers import grouped, layer_name
-from nnconvert._ops.pairing.names import comparable_names, renumbered
-from nnconvert._ops.pairing.weights import Weight, shape_misfit
-from nnconvert._ops.statistics import measure
+from nnconvert._weights.pairing.layers import grouped, layer_name
+from nnconvert._weights.pairing.names import comparable_names, renumbered
+from nnconvert._weights.pairing.weights import Weight, shape_misfit
+from nnconvert._weights.statistics import measure
 
 Key = Callable[[Weight], Hashable]
 

@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nnconvert._errors import blaming
+from nnconvert._formats.open import Model, PathLike, as_checkpoint
+from nnconvert._forward.architectures import Architecture, match_architecture
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.module import join
 from nnconvert._model.tensor import Shape, Tensor, find_ties
-from nnconvert._ops.architectures import Architecture, match_architecture
 from nnconvert._ops.inspect.metadata import describe_metadata
-from nnconvert._ops.open import Model, PathLike, as_checkpoint
-from nnconvert._ops.progress import Meter, Progress
+from nnconvert._progress import Meter, Progress
 
 if TYPE_CHECKING:
-    from nnconvert._ops.statistics import Statistics
+    from nnconvert._weights.statistics import Statistics
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,7 +120,7 @@ def _tensors(checkpoint: Checkpoint, hashes: bool, stats: bool, progress: Progre
     digests = _digests({n: t for n, t in checkpoint.tensors.items() if n not in ties}, progress) if hashes else {}
     statistics = {}
     if stats:
-        from nnconvert._ops.statistics import measure
+        from nnconvert._weights.statistics import measure
 
         statistics = measure(checkpoint.tensors, progress)
     buffers = checkpoint.buffer_names

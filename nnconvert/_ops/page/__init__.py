@@ -19,11 +19,11 @@ from nnconvert._ops.page.depth import depth_chart
 from nnconvert._ops.page.filters import first_filters
 from nnconvert._ops.page.losses import loss_curves
 from nnconvert._ops.page.tree import Row, build_tree
-from nnconvert._ops.progress import Meter, Progress
 from nnconvert._ops.scaling import assess
-from nnconvert._ops.scaling.rates import number_text
-from nnconvert._ops.scaling.roles import classify, outputs_first
-from nnconvert._ops.statistics import Statistics, measure
+from nnconvert._progress import Meter, Progress
+from nnconvert._weights.scaling.rates import number_text
+from nnconvert._weights.scaling.roles import classify, outputs_first
+from nnconvert._weights.statistics import Statistics, measure
 from nnconvert._wording import bytes_text, count_text, printable, shape_text
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ import numpy as np
 from nnconvert._model.arrays import array_chunks
 from nnconvert._model.cast import dequantized
 from nnconvert._model.tensor import Tensor
-from nnconvert._ops.statistics import Statistics, real_values
+from nnconvert._weights.statistics import Statistics, real_values
 
 BINS, BAR_HEIGHT = 41, 24
 _MOST_SAMPLES = 1 << 18

@@ -5,7 +5,7 @@ from collections.abc import Container
 from typing import NamedTuple
 
 from nnconvert._ops.page.charts import Axis
-from nnconvert._ops.scaling.roles import Weight
+from nnconvert._weights.scaling.roles import Weight
 
 _MOST_DOTS = 2000
 _KINDS = {"matrix": "matrix", "adapter": "matrix", "embedding": "embedding", "gain": "gain"}

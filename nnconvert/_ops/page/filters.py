@@ -11,7 +11,7 @@ import numpy as np
 from nnconvert._model.arrays import Array, to_array
 from nnconvert._model.cast import dequantized
 from nnconvert._model.tensor import Shape
-from nnconvert._ops.scaling.roles import Weight
+from nnconvert._weights.scaling.roles import Weight
 
 _MOST_FILTERS, _WIDEST_KERNEL = 96, 32
 

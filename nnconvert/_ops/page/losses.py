@@ -14,7 +14,7 @@ from nnconvert._model.module import join
 from nnconvert._model.tensor import Tensor
 from nnconvert._model.walk import members, walk
 from nnconvert._ops.page.charts import Axis
-from nnconvert._ops.scaling.rates import number
+from nnconvert._weights.scaling.rates import number
 
 _LOSS = re.compile(r"loss[^.]*(\.(train|val|test|eval|dev)[^.]*)?$", re.IGNORECASE)
 _SETTING = re.compile(r"weight|scale|coef|lambda", re.IGNORECASE)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from nnconvert._ops.statistics import Statistics
+from nnconvert._weights.statistics import Statistics
 
 if TYPE_CHECKING:
     from nnconvert._ops.inspect import ModuleInfo, TensorInfo

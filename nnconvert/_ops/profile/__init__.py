@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from nnconvert._errors import UsageError, blaming
+from nnconvert._formats.open import Model, as_checkpoint
+from nnconvert._forward.model_code import ModelCode
 from nnconvert._layers.errors import NeedsCodeError
 from nnconvert._model.tensor import Shape
-from nnconvert._ops.model_code import ModelCode
-from nnconvert._ops.open import Model, as_checkpoint
 from nnconvert._ops.profile.measurement import Measurement
-from nnconvert._ops.progress import Progress
+from nnconvert._progress import Progress
 
 _USUAL_GAP = 0.25
 
@@ -66,7 +66,7 @@ def profile(
             from nnconvert._ops.profile.in_onnxruntime import measure_in_onnxruntime
 
             return _profile(measure_in_onnxruntime(checkpoint, code, shapes, device, runs, progress), shapes)
-        from nnconvert._ops.onnx.signpost import signpost
+        from nnconvert._forward.needs_code import signpost
         from nnconvert._ops.profile.in_torch import measure_in_torch
 
         try:

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from nnconvert._formats.write.onnx import node_names
+from nnconvert._forward.model_code import ModelCode
+from nnconvert._forward.runnable import runnable_onnx
+from nnconvert._forward.trials import random_inputs
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.tensor import Shape
-from nnconvert._ops.model_code import ModelCode
-from nnconvert._ops.onnx.runnable import runnable_onnx
-from nnconvert._ops.onnx.trials import random_inputs
 from nnconvert._ops.profile.measurement import WARM_UP_RUNS, Measurement, graph_multiply_adds, medians, repeat
-from nnconvert._ops.progress import Progress
+from nnconvert._progress import Progress
 from nnconvert._runtime.session import Session, check_device
 
 _KERNEL_SUFFIX = "_kernel_time"

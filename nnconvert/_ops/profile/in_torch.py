@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from functools import partial
 
+from nnconvert._forward.from_code import examples_for, torch_model
+from nnconvert._forward.model_code import ModelCode
 from nnconvert._frontends.input_shape import lower_with_guess
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.tensor import Shape
-from nnconvert._ops.model_code import ModelCode
-from nnconvert._ops.onnx.from_code import examples_for, torch_model
 from nnconvert._ops.profile.measurement import WARM_UP_RUNS, Measurement, graph_multiply_adds, medians, repeat
-from nnconvert._ops.progress import Progress
+from nnconvert._progress import Progress
 from nnconvert._runtime.foreign_code import guarded
 from nnconvert._runtime.rebuild import rebuild
 from nnconvert._runtime.timing import Timer

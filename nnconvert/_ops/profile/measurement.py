@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from nnconvert._model.graph import Graph
 from nnconvert._model.tensor import Shape
-from nnconvert._ops.progress import Progress
+from nnconvert._progress import Progress
 
 WARM_UP_RUNS = 2
 _FEWEST_RUNS, _MOST_RUNS, _SECONDS = 5, 50, 3.0

@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 
 from nnconvert._errors import UsageError
+from nnconvert._formats.open import Model, PathLike, as_checkpoint
 from nnconvert._formats.write.output import names_a_folder, staged_folder
+from nnconvert._forward.model_code import ModelCode
 from nnconvert._model.arrays import Array
-from nnconvert._ops.model_code import ModelCode
-from nnconvert._ops.open import Model, PathLike, as_checkpoint
-from nnconvert._ops.progress import Progress
 from nnconvert._ops.run.batches import batches
+from nnconvert._ops.run.input_rank import runner_for
 from nnconvert._ops.run.outputs import FileForEachSample, OneFile
-from nnconvert._ops.run.reading import runner_for
 from nnconvert._ops.run.runner import Output, Runner
 from nnconvert._ops.run.samples import Input, blocks, stored_tensors
 from nnconvert._ops.run.summary import OutputSummary, Tally
+from nnconvert._progress import Progress
 from nnconvert._runtime.session import check_device
 
 _MIXING = (

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from nnconvert._errors import NnconvertError, UnsupportedError, UsageError
+from nnconvert._forward.model_code import ModelCode
+from nnconvert._forward.onnx_model import BATCH, fits
+from nnconvert._forward.runnable import runnable_onnx
 from nnconvert._model.arrays import Array
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.tensor import Shape
-from nnconvert._ops.model_code import ModelCode
-from nnconvert._ops.onnx.draft import BATCH, fits
-from nnconvert._ops.onnx.runnable import runnable_onnx
 from nnconvert._ops.run.batches import Batch, picked
 from nnconvert._ops.run.samples import batch_axis, batch_size_of, lead, wrong_shape
 from nnconvert._runtime.session import Session

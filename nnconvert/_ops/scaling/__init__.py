@@ -5,17 +5,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nnconvert._errors import UsageError, blaming
+from nnconvert._formats.open import Model, as_checkpoint
+from nnconvert._forward.model_code import ModelCode
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.module import join
-from nnconvert._ops.model_code import ModelCode
-from nnconvert._ops.open import Model, as_checkpoint
-from nnconvert._ops.progress import Progress
 from nnconvert._ops.scaling.activations import Activation, run_activations
-from nnconvert._ops.scaling.health import Finding, examine
-from nnconvert._ops.scaling.rates import Group, Rates
-from nnconvert._ops.scaling.recorded import recorded_rates, why_unrecorded
-from nnconvert._ops.scaling.roles import classify, outputs_first
-from nnconvert._ops.statistics import Statistics, measure
+from nnconvert._progress import Progress
+from nnconvert._weights.scaling.health import Finding, examine
+from nnconvert._weights.scaling.rates import Group, Rates
+from nnconvert._weights.scaling.recorded import recorded_rates, why_unrecorded
+from nnconvert._weights.scaling.roles import classify, outputs_first
+from nnconvert._weights.statistics import Statistics, measure
 from nnconvert._wording import listing
 
 

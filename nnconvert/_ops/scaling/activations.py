@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnconvert._forward.model_code import ModelCode
 from nnconvert._model.arrays import Array, from_array
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.tensor import Shape
-from nnconvert._ops.model_code import ModelCode
-from nnconvert._ops.scaling.health import FLOAT16_LARGEST, Finding, Range, times_text
-from nnconvert._ops.statistics import Statistics, measure
+from nnconvert._weights.scaling.health import FLOAT16_LARGEST, Finding, Range, times_text
+from nnconvert._weights.statistics import Statistics, measure
 
 _HEALTHY_GAIN = Range(0.01, 200)
 # Below this a layer's output may be all bias, however small its input was.
@@ -36,8 +36,8 @@ class Activations(NamedTuple):
 
 def run_activations(checkpoint: Checkpoint, input_shapes: Sequence[Shape] | None, code: ModelCode) -> Activations:
     from nnconvert._formats.write.onnx import expose
-    from nnconvert._ops.onnx.runnable import runnable_onnx
-    from nnconvert._ops.onnx.trials import random_inputs
+    from nnconvert._forward.runnable import runnable_onnx
+    from nnconvert._forward.trials import random_inputs
     from nnconvert._runtime.session import Session
 
     with runnable_onnx(

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nnconvert._errors import MismatchError, UnsupportedError
+from nnconvert._forward.closeness import HALF, SINGLE, Tolerance
+from nnconvert._forward.onnx_model import Draft, axes_text, fits
+from nnconvert._forward.ort_sessions import Written
+from nnconvert._forward.proof import MATCHES_PYTORCH, MATCHES_REFERENCE, RUNS, Proof
+from nnconvert._forward.reference import Reference, compare_with_reference
+from nnconvert._forward.trials import Trial, random_inputs, trial_shapes
 from nnconvert._model.arrays import Array
 from nnconvert._model.dtype import FLOAT16, DType
 from nnconvert._model.graph import Graph
-from nnconvert._ops.onnx.closeness import HALF, SINGLE, Tolerance
-from nnconvert._ops.onnx.draft import Draft, axes_text, fits
-from nnconvert._ops.onnx.proof import MATCHES_PYTORCH, MATCHES_REFERENCE, RUNS, Proof
-from nnconvert._ops.onnx.reference import Reference, compare_with_reference
-from nnconvert._ops.onnx.trials import Trial, random_inputs, trial_shapes
-from nnconvert._ops.onnx.written import Written
 from nnconvert._wording import shape_text
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ def _witness(draft: Draft) -> "nn.Module | None":
 def _against_torch(
     written: Written, draft: Draft, trials: list[Trial], model: "nn.Module", tolerance: Tolerance
 ) -> Proof | None:
-    from nnconvert._ops.onnx.against_torch import NoProofError, compare
+    from nnconvert._forward.against_torch import NoProofError, compare
     from nnconvert._runtime.foreign_code import CodeError
 
     results = []

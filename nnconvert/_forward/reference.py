@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from nnconvert._errors import MismatchError, UsageError, blaming
 from nnconvert._formats.detect import read_contents
+from nnconvert._forward.closeness import gaps, has_nan
+from nnconvert._forward.onnx_model import Draft, check_fit
+from nnconvert._forward.ort_sessions import Written
 from nnconvert._model.arrays import Array, numpy_dtype, to_array
 from nnconvert._model.tensor import Tensor
-from nnconvert._ops.onnx.closeness import gaps, has_nan
-from nnconvert._ops.onnx.draft import Draft, check_fit
-from nnconvert._ops.onnx.written import Written
 from nnconvert._wording import listing, plural
 
 # Wider than against PyTorch, since other hardware may have computed the reference.

@@ -9,7 +9,7 @@ from nnconvert._model.module import join
 from nnconvert._model.names import without_wrappers
 from nnconvert._model.tensor import Shape, Tensor, find_ties
 from nnconvert._model.walk import members
-from nnconvert._ops.scaling.rates import Group, Rates, number
+from nnconvert._weights.scaling.rates import Group, Rates, number
 from nnconvert._wording import plural
 
 Table = dict[Any, Any]

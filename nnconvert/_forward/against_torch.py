@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from nnconvert._errors import MismatchError
+from nnconvert._forward.closeness import HALF, Gap, Tolerance, gaps, has_nan, worst
+from nnconvert._forward.ort_sessions import Written
+from nnconvert._forward.trials import Trial
 from nnconvert._model.arrays import Array
-from nnconvert._ops.onnx.closeness import HALF, Gap, Tolerance, gaps, has_nan, worst
-from nnconvert._ops.onnx.trials import Trial
-from nnconvert._ops.onnx.written import Written
 from nnconvert._runtime.trace import RoundedSampling, Trace, trace
 from nnconvert._wording import shape_text
 

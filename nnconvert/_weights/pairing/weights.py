@@ -11,7 +11,7 @@ from nnconvert._formats.onnx.uses import Uses, find_uses
 from nnconvert._model.cast import dequantized
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.tensor import Shape, Tensor
-from nnconvert._ops.pairing.layout import Layout, find_layouts
+from nnconvert._weights.pairing.layout import Layout, find_layouts
 from nnconvert._wording import shape_text
 
 COUNTER = "num_batches_tracked"

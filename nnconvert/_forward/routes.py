@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from nnconvert._errors import UnsupportedError, UsageError
 from nnconvert._formats.write.onnx import ir_version
+from nnconvert._forward.model_code import ModelCode
+from nnconvert._forward.needs_code import signpost
+from nnconvert._forward.onnx_model import Draft, from_layers, from_onnx
 from nnconvert._layers.errors import NeedsCodeError
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import FLOAT32, DType
 from nnconvert._model.tensor import Shape
-from nnconvert._ops.model_code import ModelCode
-from nnconvert._ops.onnx.draft import Draft, from_layers, from_onnx
-from nnconvert._ops.onnx.signpost import signpost
 
 _DEFAULT_OPSET = 20
 
@@ -41,7 +41,7 @@ def draft_for(
         except UnsupportedError as error:
             if not code.trust_code or checkpoint.module.framework not in ("pytorch", "torchscript"):
                 raise signpost(checkpoint, error, usage) if isinstance(error, NeedsCodeError) else error from None
-    from nnconvert._ops.onnx.from_code import from_code
+    from nnconvert._forward.from_code import from_code
 
     return from_code(checkpoint, code, shapes, opset, dtype)
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nnconvert._errors import OutputError, blaming
+from nnconvert._forward.model_code import ModelCode
+from nnconvert._forward.onnx_model import Draft, exposure
+from nnconvert._forward.routes import draft_for, is_repacked
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.graph import Graph, Port
 from nnconvert._model.tensor import Shape
-from nnconvert._ops.model_code import ModelCode
-from nnconvert._ops.onnx.draft import Draft, exposure
-from nnconvert._ops.onnx.routes import draft_for, is_repacked
 
 
 class Runnable(NamedTuple):
@@ -49,7 +49,7 @@ def runnable_onnx(
             else:
                 _write_temporary(path, draft)
             if draft.witness and not draft.graph:  # torch's exporter can be silently wrong, and torch is loaded already
-                from nnconvert._ops.onnx.verify import prove
+                from nnconvert._forward.verify import prove
 
                 draft, _ = prove(path, draft)
             if expose_layers:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from nnconvert._model.module import Module, join
 from nnconvert._model.tensor import Shape, Tensor
-from nnconvert._ops.pairing.names import numbered_block
+from nnconvert._weights.pairing.names import numbered_block
 
 _GROUPED_CONVOLUTIONS = frozenset(
     {"SpatialConvolution", "SpatialShareConvolution", "SpatialFullConvolution", "VolumetricFullConvolution"}

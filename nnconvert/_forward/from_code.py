@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 from nnconvert._errors import UsageError
 from nnconvert._formats.onnx.proto import take_weights
+from nnconvert._forward.architectures import match_architecture
+from nnconvert._forward.model_code import ModelCode
+from nnconvert._forward.onnx_model import BATCH, Draft, at_shapes, axes_text, from_proto
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import FLOAT16, DType
 from nnconvert._model.tensor import Shape
-from nnconvert._ops.architectures import match_architecture
-from nnconvert._ops.model_code import ModelCode
-from nnconvert._ops.onnx.draft import BATCH, Draft, at_shapes, axes_text, from_proto
 from nnconvert._runtime import torch_export
 from nnconvert._runtime.examples import Examples, find_examples
 from nnconvert._runtime.load_weights import differences, load_unlisted, load_weights

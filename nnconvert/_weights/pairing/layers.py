@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
 
-from nnconvert._ops.pairing.names import Tokens, tokens
-from nnconvert._ops.pairing.weights import COUNTER, Weight
+from nnconvert._weights.pairing.names import Tokens, tokens
+from nnconvert._weights.pairing.weights import COUNTER, Weight
 
 ROLES = ("weight", "bias", "running_mean", "running_var", COUNTER)
 _Item = TypeVar("_Item")

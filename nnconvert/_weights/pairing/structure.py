@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import pairwise
 
-from nnconvert._ops.pairing.layers import Layer, grouped
-from nnconvert._ops.pairing.names import telling_words
+from nnconvert._weights.pairing.layers import Layer, grouped
+from nnconvert._weights.pairing.names import telling_words
 
 Family = list[Layer]
 LayerPairs = Iterator[tuple[Layer, Layer]]

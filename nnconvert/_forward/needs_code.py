@@ -5,11 +5,11 @@ import shlex
 from collections.abc import Iterator
 
 from nnconvert._errors import UnsupportedError
+from nnconvert._forward.architectures import Architecture, match_architecture
 from nnconvert._frontends.lower import exportable_parts
 from nnconvert._layers.errors import NeedsCodeError
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.module import join
-from nnconvert._ops.architectures import Architecture, match_architecture
 from nnconvert._wording import listing
 
 EXPORT_USAGE = "export {} --onnx"

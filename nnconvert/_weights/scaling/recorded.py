@@ -2,9 +2,9 @@
 
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.walk import members, walk
-from nnconvert._ops.scaling.rates import Rates, number
-from nnconvert._ops.scaling.rates_pytorch import Table, frozen_rates, optimizer_rates
-from nnconvert._ops.scaling.rates_torch7 import is_optim_state, optim_rates
+from nnconvert._weights.scaling.rates import Rates, number
+from nnconvert._weights.scaling.rates_pytorch import Table, frozen_rates, optimizer_rates
+from nnconvert._weights.scaling.rates_torch7 import is_optim_state, optim_rates
 from nnconvert._wording import plural
 
 _NO_OPTIMIZER = "the file holds no optimizer, so it does not record learning rates"

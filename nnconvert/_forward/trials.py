@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnconvert._forward.onnx_model import BATCH
+from nnconvert._forward.ort_sessions import Results
 from nnconvert._model.arrays import Array, numpy_dtype
 from nnconvert._model.graph import Port
 from nnconvert._model.tensor import Shape
-from nnconvert._ops.onnx.draft import BATCH
-from nnconvert._ops.onnx.written import Results
 
 
 class Trial(NamedTuple):

@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING
 from nnconvert._errors import UsageError, blaming
 from nnconvert._formats.write.onnx import data_path
 from nnconvert._formats.write.output import staged_folder
+from nnconvert._forward.model_code import ModelCode
+from nnconvert._forward.needs_code import EXPORT_USAGE
+from nnconvert._forward.proof import Proof
+from nnconvert._forward.routes import draft_for
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import BFLOAT16, FLOAT16, FLOAT32, DType
 from nnconvert._model.graph import Port
 from nnconvert._model.tensor import Shape
-from nnconvert._ops.model_code import ModelCode
-from nnconvert._ops.onnx.proof import Proof
-from nnconvert._ops.onnx.routes import draft_for
-from nnconvert._ops.onnx.signpost import EXPORT_USAGE
-from nnconvert._ops.progress import Meter, Progress
+from nnconvert._progress import Meter, Progress
 
 if TYPE_CHECKING:
-    from nnconvert._ops.onnx.reference import Reference
+    from nnconvert._forward.reference import Reference
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def export_onnx(
         draft = draft_for(checkpoint, options.code, shapes, EXPORT_USAGE, options.opset, options.dtype)
         draft.write(path, Meter(progress, draft.weight_bytes).track)
         if options.verify:
-            from nnconvert._ops.onnx.verify import prove
+            from nnconvert._forward.verify import prove
 
             draft, proof = prove(path, draft, options.dtype, options.device, reference)
         written = [file for file in (path, data_path(path)) if file.exists()]
@@ -97,7 +97,7 @@ def _check(options: OnnxOptions) -> None:
 def _reference(checkpoint: Checkpoint, options: OnnxOptions) -> "Reference | None":
     if options.reference is None:
         return None
-    from nnconvert._ops.onnx.reference import read_reference
+    from nnconvert._forward.reference import read_reference
 
     dtypes = {options.dtype, *(tensor.dtype for tensor in checkpoint.tensors.values())}
     return read_reference(options.reference, bool(dtypes & {FLOAT16, BFLOAT16}))

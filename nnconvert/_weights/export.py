@@ -14,9 +14,9 @@ from nnconvert._formats.write.stream import Track
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import DType
 from nnconvert._model.tensor import Tensor, find_ties
-from nnconvert._ops.overflows import Overflows
-from nnconvert._ops.progress import Meter, Progress
-from nnconvert._ops.rename import leftover_prefix, new_names
+from nnconvert._progress import Meter, Progress
+from nnconvert._weights.overflows import Overflows
+from nnconvert._weights.rename import leftover_prefix, new_names
 from nnconvert._wording import listing
 
 Tensors = dict[str, Tensor]

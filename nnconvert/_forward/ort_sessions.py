@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nnconvert._formats.write.onnx import outline
+from nnconvert._forward.onnx_model import Draft, exposure
 from nnconvert._model.arrays import Array
-from nnconvert._ops.onnx.draft import Draft, exposure
 from nnconvert._runtime.session import Session
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import FLOAT32
 from nnconvert._model.tensor import Tensor
-from nnconvert._ops.scaling.rates import Group, Rates, number
-from nnconvert._ops.statistics import measure
+from nnconvert._weights.scaling.rates import Group, Rates, number
+from nnconvert._weights.statistics import measure
 from nnconvert._wording import listing
 
 # Training options hold a `learningRate` too, but none of these.

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nnconvert._errors import UsageError, blaming
+from nnconvert._formats.open import Model, PathLike, as_checkpoint
+from nnconvert._formats.write.paths import output_path, target_format
 from nnconvert._model.dtype import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT16, FLOAT32, DType
-from nnconvert._ops.export.paths import output_path, target_format
-from nnconvert._ops.export.weights import WeightExport, WeightOptions, export_weights
-from nnconvert._ops.open import Model, PathLike, as_checkpoint
-from nnconvert._ops.progress import Progress
+from nnconvert._progress import Progress
+from nnconvert._weights.export import WeightExport, WeightOptions, export_weights
 
 if TYPE_CHECKING:
-    from nnconvert._ops.onnx.export import OnnxExport
+    from nnconvert._forward.export import OnnxExport
 
 _DTYPES = {"f32": FLOAT32, "f16": FLOAT16, "bf16": BFLOAT16, "f8_e4m3": FLOAT8_E4M3, "f8_e5m2": FLOAT8_E5M2}
 _SIZE_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
@@ -70,8 +70,8 @@ def export(
             prefixes = [strip_prefix] if isinstance(strip_prefix, str) else strip_prefix
             weights = WeightOptions(target_dtype, prefixes, rename or {}, tied == "first", shard_bytes)
             return export_weights(checkpoint, path, to, weights, force=force, progress=progress)
-        from nnconvert._ops.model_code import ModelCode
-        from nnconvert._ops.onnx.export import OnnxOptions, export_onnx
+        from nnconvert._forward.export import OnnxOptions, export_onnx
+        from nnconvert._forward.model_code import ModelCode
 
         options = OnnxOptions(
             input_shapes=[tuple(shape) for shape in input_shapes] if input_shapes else None,

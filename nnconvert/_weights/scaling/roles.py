@@ -10,8 +10,8 @@ from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.module import Module, join
 from nnconvert._model.names import without_numbers
 from nnconvert._model.tensor import Shape, Tensor, find_ties
-from nnconvert._ops.pairing.layout import find_layouts
-from nnconvert._ops.statistics import Statistics
+from nnconvert._weights.pairing.layout import find_layouts
+from nnconvert._weights.statistics import Statistics
 
 # An "adapter" is a matrix whose scale is set elsewhere. A "mask" holds infinities and huge values on purpose.
 Role = Literal["matrix", "adapter", "embedding", "gain", "variance", "mask", "other"]

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from nnconvert._forward.architecture_table import ARCHITECTURES
 from nnconvert._model.tensor import Shape, Tensor
-from nnconvert._ops.architecture_table import ARCHITECTURES
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import numpy as np
 from nnconvert._model.arrays import Array, array_chunks
 from nnconvert._model.cast import dequantized
 from nnconvert._model.tensor import Tensor, find_ties
-from nnconvert._ops.progress import Meter, Progress
+from nnconvert._progress import Meter, Progress
 
 _THREADS = 2
 # Below this, numpy's calls are so short that threads would only queue for the interpreter.

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from nnconvert._ops.scaling.roles import Weight
+from nnconvert._weights.scaling.roles import Weight
 from nnconvert._wording import listing, plural
 
 FLOAT16_LARGEST = 65504.0

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from nnconvert._errors import UsageError
+from nnconvert._formats.open import PathLike
 from nnconvert._formats.write.output import names_a_folder
-from nnconvert._ops.open import PathLike
 from nnconvert._wording import listing
 
 FORMATS = ("onnx", "safetensors", "pth", "npz")

@@ -1,0 +1,1 @@
+"""What is done to tensors: transforms, pairing, statistics and writing."""

@@ -1,0 +1,1 @@
+"""The learning-rate scales that a file records, and the health of its tensors."""
