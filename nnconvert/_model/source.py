@@ -1,7 +1,7 @@
 """A file on disk that is read lazily, in byte ranges."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from io import FileIO
 from pathlib import Path
 
@@ -24,10 +24,10 @@ class Source:
             self.head = file.read(HEAD_BYTES)
         self.size = self._stamp[0]
 
-    def _open(self) -> FileIO:
+    def _open(self) -> "_WatchedFile":
         with blaming(self.shown_as):
             try:
-                return FileIO(self.path)
+                return _WatchedFile(self.path)
             except FileNotFoundError:
                 raise UnreadableError("no such file. Check the name and the folder.") from None
             except OSError as error:
@@ -36,11 +36,21 @@ class Source:
     def open(self) -> FileIO:
         """The file, unbuffered, provided that it still is the one whose offsets we hold."""
         file = self._open()
+        file.check = self._require_unchanged
+        self._require_unchanged(file)
+        return file
+
+    def copy_to(self, path: Path) -> None:
+        import shutil
+
+        shutil.copyfile(self.path, path)
+        self.open().close()  # it was still the same file at the end
+
+    def _require_unchanged(self, file: FileIO) -> None:
         if _stamp(file) != self._stamp:
             file.close()
             with blaming(self.shown_as):
                 raise UnreadableError("the file changed while it was being read. Wait for its writer, then try again.")
-        return file
 
     def require(self, start: int, length: int, what: str) -> None:
         """Checks a range that the file declares, before anything is allocated for it."""
@@ -65,6 +75,18 @@ class Source:
                         raise truncated("its data")
                 length -= wanted
                 yield chunk
+
+
+class _WatchedFile(FileIO):
+    """Checks after each read, since a writer may start at any time, and old and new bytes must never mix."""
+
+    check: Callable[[FileIO], None] | None = None
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        data = super().read(size)
+        if self.check:
+            self.check(self)
+        return data
 
 
 def _stamp(file: FileIO) -> tuple[int, int, int]:

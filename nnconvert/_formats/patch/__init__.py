@@ -1,7 +1,6 @@
 """Writes a copy of a model file in which some tensors have new values, and every other byte is as it was."""
 
 import os
-import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -83,7 +82,7 @@ def _write_files(stage: Stage, names: dict[Path, str], edits: dict[Path | None, 
             apply_edits(path, own, {start: member.storage.start for start, member in moved.items()}, track)
             mend_checksums(path, [moved[start] for start in {edit.start for edit in own}])
         else:
-            shutil.copyfile((source or Source(file)).path, path)
+            (source or Source(file)).copy_to(path)
             apply_edits(path, own, {}, track)
 
 

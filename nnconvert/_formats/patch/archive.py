@@ -1,6 +1,5 @@
 """Keeps a zip sound while its members are overwritten."""
 
-import shutil
 import zipfile
 from collections import deque
 from pathlib import Path
@@ -30,7 +29,7 @@ def copy_archive(source: Source, members: dict[str, Member], path: Path) -> dict
     else:
         for storage in storages.values():
             deque(storage.chunks(0, storage.nbytes), maxlen=0)
-        shutil.copyfile(source.path, path)
+        source.copy_to(path)
     return {storage.start: member for storage, member in zip(storages.values(), members.values(), strict=True)}
 
 
