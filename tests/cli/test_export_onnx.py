@@ -45,7 +45,7 @@ def lowering(monkeypatch):
 
     def spoil(name, change):
         right = classes.LAYERS[classes.NN + name]
-        monkeypatch.setitem(classes.LAYERS, classes.NN + name, lambda b, layer, x: change(b, right(b, layer, x)))
+        monkeypatch.setitem(classes.LAYERS, classes.NN + name, lambda layer, x: change(layer.b, right(layer, x)))
 
     return spoil
 

@@ -1,15 +1,16 @@
 """BigDL's classes, as they compute in evaluation mode. Its dimensions count from 1 and include the batch."""
 
 from nnconvert._frontends.bigdl import aliasing, axes, containers, pointwise, windows
-from nnconvert._frontends.bigdl.call import Call
+from nnconvert._frontends.bigdl.settings import BigDLSettings
 from nnconvert._frontends.walk import Walk
+from nnconvert._layers import expect
 from nnconvert._layers.errors import NeedsCodeError
 from nnconvert._layers.value import Data, Value
 from nnconvert._model.module import Module, join
 
 _PACKAGES = ("com.intel.analytics.bigdl.nn", "com.intel.analytics.bigdl.dllib.nn")
-_CLASSES = pointwise.CLASSES | windows.CLASSES | axes.CLASSES | containers.CLASSES
-CLASS_NAMES = tuple(_CLASSES)
+_LAYERS = pointwise.LAYERS | windows.LAYERS | axes.LAYERS
+CLASS_NAMES = frozenset({*_LAYERS, *containers.CONTAINERS})
 # These only hand on what they or their children were given.
 _WITHOUT_OUTPUT = ("Sequential", "Identity", "Input", "SelectTable")
 
@@ -23,7 +24,7 @@ def check_supported(module: Module, name: str) -> None:
 
 
 def _obstacle(module: Module) -> str | None:
-    if module.class_name.rpartition(".")[0] not in _PACKAGES or module.type not in _CLASSES:
+    if module.class_name.rpartition(".")[0] not in _PACKAGES or module.type not in CLASS_NAMES:
         return f"is a {module.class_name}, whose forward pass nnconvert does not know"
     if module.type in containers.GRAPHS and module.steps is None:
         return "is a graph whose edges the file does not record beyond doubt"
@@ -33,7 +34,11 @@ def _obstacle(module: Module) -> str | None:
 
 
 def lower_module(walk: Walk, module: Module, data: Data) -> Data:
-    result = _CLASSES[module.type](Call(walk, module, data))
+    layer = BigDLSettings(walk, module)
+    if module.type in _LAYERS:
+        result: Data = _LAYERS[module.type](layer, expect.tensor(walk.b, data))
+    else:
+        result = containers.CONTAINERS[module.type](layer, data)
     if isinstance(result, Value) and module.type not in aliasing.PASSING_ON:
         inputs = walk.values(data)
         result = (

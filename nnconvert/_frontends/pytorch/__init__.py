@@ -1,7 +1,7 @@
 """PyTorch's modules in evaluation mode, as every release since 0.1 stored them."""
 
 from nnconvert._frontends.pytorch.classes import CONTAINERS, LAYERS, SELF_CONTAINED
-from nnconvert._frontends.pytorch.stored import Stored
+from nnconvert._frontends.pytorch.settings import PyTorchSettings
 from nnconvert._frontends.pytorch.support import check_supported
 from nnconvert._frontends.walk import Walk
 from nnconvert._layers import expect
@@ -30,12 +30,12 @@ _NO_EFFECT = frozenset({
 
 def lower_module(walk: Walk, module: Module, data: Data) -> Data:
     b = walk.b
-    layer = Stored(b, module)
+    layer = PyTorchSettings(walk, module)
     if module.class_name in CONTAINERS:
-        return CONTAINERS[module.class_name](walk, layer, data)
+        return CONTAINERS[module.class_name](layer, data)
     if isinstance(data, tuple) and len(b.inputs) == 1:
         raise b.unsupported("the layer before it gives several results, so it would fail in PyTorch too")
-    result = LAYERS[module.class_name](b, layer, expect.tensor(b, data))
+    result = LAYERS[module.class_name](layer, expect.tensor(b, data))
     # A user's tag is harmless, but an option of a later release would look just the same.
     if unknown := sorted(name for name in module.attributes.keys() - layer.was_read - _NO_EFFECT if name[:1] != "_"):
         b.notes.append(f"{label(*b.place)}: left out {listing(unknown)}, which PyTorch 2.14 does not read either.")

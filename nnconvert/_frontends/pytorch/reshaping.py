@@ -1,9 +1,9 @@
 """Layers that pad, resample or rearrange."""
 
-from nnconvert._frontends.pytorch.stored import Lowering, Stored
+from nnconvert._frontends.pytorch.settings import PyTorchSettings, Rule
 from nnconvert._frontends.pytorch.windows import margins
+from nnconvert._frontends.settings import SMALLEST
 from nnconvert._layers import adaptive, expect, layout, pad, patches, resize
-from nnconvert._layers.builder import Builder
 from nnconvert._layers.size import Dims
 from nnconvert._layers.value import Value
 
@@ -25,17 +25,18 @@ _UPSAMPLING: dict[str, tuple[resize.Mode, tuple[int, ...]]] = {
 }
 
 
-def _pad(b: Builder, layer: Stored, x: Value) -> Value:
+def _pad(layer: PyTorchSettings, x: Value) -> Value:
     mode = _PADS[layer.module.type.partition("Pad")[0]]
-    padding = layer.integers("padding", least=-(1 << 31))
+    padding = layer.integers("padding", least=SMALLEST)
     if len(padding) % 2:
-        raise layer.odd("padding")
+        raise layer.bad_setting("padding")
     if mode != "constant":
-        expect.rank(b, x, len(padding) // 2 + 2, len(padding) // 2 + 1)
-    return pad.pad(b, x, margins(padding), mode, layer.number("value", 0))
+        expect.rank(layer.b, x, len(padding) // 2 + 2, len(padding) // 2 + 1)
+    return pad.pad(layer.b, x, margins(padding), mode, layer.number("value", 0))
 
 
-def _upsample(b: Builder, layer: Stored, x: Value) -> Value:
+def _upsample(layer: PyTorchSettings, x: Value) -> Value:
+    b = layer.b
     first_mode = "bilinear" if layer.module.type == "UpsamplingBilinear2d" else "nearest"  # 0.1 stores none
     name = layer.choice("mode", (*_UPSAMPLING, "area"), first_mode)
     mode, ranks = _UPSAMPLING["nearest" if name == "area" else name]
@@ -58,25 +59,23 @@ def _upsample(b: Builder, layer: Stored, x: Value) -> Value:
     return resize.resize_to(b, x, sizes, mode, align_corners=align_corners)
 
 
-def _unflatten(b: Builder, layer: Stored, x: Value) -> Value:
+def _unflatten(layer: PyTorchSettings, x: Value) -> Value:
     sizes = layer.integers("unflattened_size", least=-1)
     if not sizes or 0 in sizes or sizes.count(-1) > 1:
-        raise layer.odd("unflattened_size")
-    return layout.unflatten(b, x, layer.integer("dim"), sizes)
+        raise layer.bad_setting("unflattened_size")
+    return layout.unflatten(layer.b, x, layer.integer("dim"), sizes)
 
 
-LAYERS: dict[str, Lowering] = {
+LAYERS: dict[str, Rule] = {
     **{f"padding.{kind}Pad{count}d": _pad for kind in _PADS for count in (1, 2, 3)},
     **{f"upsampling.{name}": _upsample for name in ("Upsample", "UpsamplingNearest2d", "UpsamplingBilinear2d")},
-    "flatten.Flatten": lambda b, layer, x: layout.flatten(b, x, layer.integer("start_dim"), layer.integer("end_dim")),
+    "flatten.Flatten": lambda layer, x: layout.flatten(
+        layer.b, x, layer.integer("start_dim"), layer.integer("end_dim")
+    ),
     "flatten.Unflatten": _unflatten,
-    "pixelshuffle.PixelShuffle": lambda b, layer, x: patches.pixel_shuffle(
-        b, x, layer.integer("upscale_factor", least=1)
+    "pixelshuffle.PixelShuffle": lambda layer, x: patches.pixel_shuffle(layer.b, x, layer.count("upscale_factor")),
+    "pixelshuffle.PixelUnshuffle": lambda layer, x: patches.pixel_unshuffle(
+        layer.b, x, layer.count("downscale_factor")
     ),
-    "pixelshuffle.PixelUnshuffle": lambda b, layer, x: patches.pixel_unshuffle(
-        b, x, layer.integer("downscale_factor", least=1)
-    ),
-    "channelshuffle.ChannelShuffle": lambda b, layer, x: patches.channel_shuffle(
-        b, x, layer.integer("groups", least=1)
-    ),
+    "channelshuffle.ChannelShuffle": lambda layer, x: patches.channel_shuffle(layer.b, x, layer.count("groups")),
 }

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 
-from nnconvert._frontends.pytorch.stored import Stored
-from nnconvert._frontends.walk import Walk
+from nnconvert._frontends.pytorch.settings import PyTorchSettings
 from nnconvert._layers import activation, attention, dense, expect, layout
 from nnconvert._layers.arithmetic import combine
 from nnconvert._layers.builder import Builder
@@ -16,17 +15,17 @@ FUNCTIONS: dict[str, Callable[[Builder, Value], Value]] = {
 }
 
 
-def encoder(walk: Walk, layer: Stored, data: Data) -> Data:
+def encoder(layer: PyTorchSettings, data: Data) -> Data:
     for step, child in layer.child("layers").children.items():
-        data = walk.run(f"layers.{step}", child, data)
-    return walk.run("norm", layer.child("norm"), data) if "norm" in layer.module.children else data
+        data = layer.walk.run(f"layers.{step}", child, data)
+    return layer.walk.run("norm", layer.child("norm"), data) if "norm" in layer.module.children else data
 
 
-def encoder_layer(walk: Walk, layer: Stored, data: Data) -> Data:
-    b = walk.b
+def encoder_layer(layer: PyTorchSettings, data: Data) -> Data:
+    b = layer.b
 
     def run(name: str, x: Value) -> Value:
-        return expect.tensor(b, walk.run(name, layer.child(name), x))
+        return expect.tensor(b, layer.walk.run(name, layer.child(name), x))
 
     def feed_forward(x: Value) -> Value:
         x = run("linear1", x)
@@ -44,18 +43,19 @@ def encoder_layer(walk: Walk, layer: Stored, data: Data) -> Data:
         else:
             x = run(norm, combine(b, "Add", [x, block(x)]))
     if layer.flag("norm_first"):  # it ends in an addition, which no child makes
-        walk.record(data, x)
+        layer.walk.record(data, x)
     return x
 
 
-def self_attention(b: Builder, layer: Stored, x: Value) -> Value:
+def self_attention(layer: PyTorchSettings, x: Value) -> Value:
     """MultiheadAttention, as an encoder layer calls it."""
+    b = layer.b
     if layer.optional_tensor("bias_k") or layer.optional_tensor("bias_v") or layer.flag("add_zero_attn"):
         raise b.unsupported("it has add_bias_kv or add_zero_attn")
-    width, heads = layer.integer("embed_dim", least=1), layer.integer("num_heads", least=1)
+    width, heads = layer.count("embed_dim"), layer.count("num_heads")
     if width % heads:
-        raise layer.odd("num_heads")
-    weight, output = layer.tensor("in_proj_weight"), Stored(b, layer.child("out_proj"))
+        raise layer.bad_setting("num_heads")
+    weight, output = layer.tensor("in_proj_weight"), PyTorchSettings(layer.walk, layer.child("out_proj"))
     expect.weight_shape(b, weight, "in_proj_weight", (3 * width, width))
     expect.weight_shape(b, output.tensor("weight"), "out_proj.weight", (width, width))
     batch_axis = int(not layer.flag("batch_first") and x.rank == 3)

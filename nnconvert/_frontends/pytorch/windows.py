@@ -2,9 +2,8 @@
 
 import math
 
-from nnconvert._frontends.pytorch.stored import Lowering, Stored
+from nnconvert._frontends.pytorch.settings import PyTorchSettings, Rule
 from nnconvert._layers import adaptive, arithmetic, conv, expect, layout, pad, patches, pool
-from nnconvert._layers.builder import Builder
 from nnconvert._layers.value import Data, Value
 from nnconvert._layers.window import Axis, Pads
 
@@ -16,7 +15,7 @@ _PADDING_MODES: dict[str, pad.Mode] = {
 }
 
 
-def _axes(layer: Stored, count: int) -> list[Axis]:
+def _axes(layer: PyTorchSettings, count: int) -> list[Axis]:
     kernel = layer.integers("kernel_size", count)
     stride = kernel if layer.get("stride") in (None, (), []) else layer.integers("stride", count)
     dilation = layer.integers("dilation", count, default=1)
@@ -29,16 +28,16 @@ def _axes(layer: Stored, count: int) -> list[Axis]:
     return [axis._replace(padding="same") for axis in axes] if is_same else axes
 
 
-def _convolution(b: Builder, layer: Stored, x: Value) -> Value:
+def _convolution(layer: PyTorchSettings, x: Value) -> Value:
     axes, mode = _axes(layer, layer.axes), _PADDING_MODES[layer.choice("padding_mode", _PADDING_MODES, "zeros")]
     if mode != "constant":
         pads = _explicit_pads(layer, axes, mode)
         axes = [axis._replace(padding=sides) for axis, sides in zip(axes, pads, strict=True)]
     weight, bias, groups = layer.tensor("weight"), layer.optional_tensor("bias"), layer.integer("groups")
-    return conv.convolve(b, x, weight, bias, axes, groups=groups, mode=mode)
+    return conv.convolve(layer.b, x, weight, bias, axes, groups=groups, mode=mode)
 
 
-def _explicit_pads(layer: Stored, axes: list[Axis], mode: pad.Mode) -> list[Pads]:
+def _explicit_pads(layer: PyTorchSettings, axes: list[Axis], mode: pad.Mode) -> list[Pads]:
     """What a convolution whose padding is not zeros adds, which depends on the release that saved it."""
     for name in ("_reversed_padding_repeated_twice", "_padding_repeated_twice"):  # the second is that of 1.5
         if layer.has(name):
@@ -56,13 +55,13 @@ def margins(padding: tuple[int, ...]) -> list[Pads]:
     return list(zip(padding[::2], padding[1::2], strict=True))[::-1]
 
 
-def _transposed_convolution(b: Builder, layer: Stored, x: Value) -> Value:
+def _transposed_convolution(layer: PyTorchSettings, x: Value) -> Value:
     layer.choice("padding_mode", ("zeros",), "zeros")
     weight, bias, groups = layer.tensor("weight"), layer.optional_tensor("bias"), layer.integer("groups")
-    return conv.convolve_transposed(b, x, weight, bias, _axes(layer, layer.axes), groups=groups)
+    return conv.convolve_transposed(layer.b, x, weight, bias, _axes(layer, layer.axes), groups=groups)
 
 
-def _pool_window(layer: Stored) -> tuple[list[Axis], bool]:
+def _pool_window(layer: PyTorchSettings) -> tuple[list[Axis], bool]:
     """The axes, and whether the output size is rounded up."""
     axes, ceil = _axes(layer, layer.axes), layer.flag("ceil_mode")
     if ceil and layer.is_before_1_6 and any(axis.stride > axis.span and axis.padding == (0, 0) for axis in axes):
@@ -70,22 +69,23 @@ def _pool_window(layer: Stored) -> tuple[list[Axis], bool]:
     return axes, ceil
 
 
-def _max_pool(b: Builder, layer: Stored, x: Value) -> Data:
+def _max_pool(layer: PyTorchSettings, x: Value) -> Data:
     axes, ceil = _pool_window(layer)
     apply = pool.max_pool_with_indices if layer.flag("return_indices") else pool.max_pool
-    return apply(b, x, axes, ceil=ceil)
+    return apply(layer.b, x, axes, ceil=ceil)
 
 
-def _average_pool(b: Builder, layer: Stored, x: Value) -> Value:
+def _average_pool(layer: PyTorchSettings, x: Value) -> Value:
     axes, ceil = _pool_window(layer)
     divisor = None if layer.get("divisor_override") is None else layer.nonzero("divisor_override")
     return pool.average_pool(
-        b, x, axes, ceil=ceil, count_padding=layer.flag("count_include_pad", True), divisor=divisor
+        layer.b, x, axes, ceil=ceil, count_padding=layer.flag("count_include_pad", True), divisor=divisor
     )
 
 
-def _lp_pool(b: Builder, layer: Stored, x: Value) -> Value:
+def _lp_pool(layer: PyTorchSettings, x: Value) -> Value:
     """A window that the edge cuts short is scaled up to the whole kernel."""
+    b = layer.b
     axes, ceil = _pool_window(layer)
     p = layer.nonzero("norm_type")
     if math.isinf(p):
@@ -96,42 +96,42 @@ def _lp_pool(b: Builder, layer: Stored, x: Value) -> Value:
     return arithmetic.power(b, arithmetic.multiply(b, means, math.prod(axis.kernel for axis in axes)), 1 / p)
 
 
-def _adaptive_average_pool(b: Builder, layer: Stored, x: Value) -> Value:
-    return adaptive.adaptive_pool(b, x, layer.optional_integers("output_size", layer.axes))
+def _adaptive_average_pool(layer: PyTorchSettings, x: Value) -> Value:
+    return adaptive.adaptive_pool(layer.b, x, layer.optional_integers("output_size", layer.axes))
 
 
-def _adaptive_max_pool(b: Builder, layer: Stored, x: Value) -> Data:
+def _adaptive_max_pool(layer: PyTorchSettings, x: Value) -> Data:
     sizes = layer.optional_integers("output_size", layer.axes)
     if layer.flag("return_indices"):
-        return adaptive.adaptive_max_pool_with_indices(b, x, sizes)
-    return adaptive.adaptive_pool(b, x, sizes, maximum=True)
+        return adaptive.adaptive_max_pool_with_indices(layer.b, x, sizes)
+    return adaptive.adaptive_pool(layer.b, x, sizes, maximum=True)
 
 
-def _unfold(b: Builder, layer: Stored, x: Value) -> Value:
-    return layout.batched(b, x, 4, lambda batch: patches.unfold(b, batch, _axes(layer, 2)))
+def _unfold(layer: PyTorchSettings, x: Value) -> Value:
+    return layout.batched(layer.b, x, 4, lambda batch: patches.unfold(layer.b, batch, _axes(layer, 2)))
 
 
-def _fold(b: Builder, layer: Stored, x: Value) -> Value:
+def _fold(layer: PyTorchSettings, x: Value) -> Value:
     sizes = layer.integers("output_size", 2)
-    return layout.batched(b, x, 3, lambda batch: patches.fold(b, batch, sizes, _axes(layer, 2)))
+    return layout.batched(layer.b, x, 3, lambda batch: patches.fold(layer.b, batch, sizes, _axes(layer, 2)))
 
 
-def spatial(name: str, lowering: Lowering) -> dict[str, Lowering]:
+def spatial(name: str, rule: Rule) -> dict[str, Rule]:
     """Table rows for the 1d, 2d and 3d forms of a layer that also takes a sample without a batch axis."""
 
-    def lower(b: Builder, layer: Stored, x: Value) -> Data:
-        expect.rank(b, x, layer.axes + 2, layer.axes + 1)
+    def lower(layer: PyTorchSettings, x: Value) -> Data:
+        expect.rank(layer.b, x, layer.axes + 2, layer.axes + 1)
         if x.rank == layer.axes + 2:
-            return lowering(b, layer, x)
-        result = lowering(b, layer, layout.unsqueeze(b, x, 0))
+            return rule(layer, x)
+        result = rule(layer, layout.unsqueeze(layer.b, x, 0))
         if isinstance(result, Value):
-            return layout.squeeze(b, result, 0)
-        return tuple(layout.squeeze(b, value, 0) for value in expect.tensors(b, result))
+            return layout.squeeze(layer.b, result, 0)
+        return tuple(layout.squeeze(layer.b, value, 0) for value in expect.tensors(layer.b, result))
 
     return {f"{name}{count}d": lower for count in (1, 2, 3)}
 
 
-LAYERS: dict[str, Lowering] = {
+LAYERS: dict[str, Rule] = {
     **spatial("conv.Conv", _convolution),
     **spatial("conv.ConvTranspose", _transposed_convolution),
     **spatial("pooling.MaxPool", _max_pool),

@@ -1,7 +1,7 @@
 """Torch7's classes, as they run in evaluation mode. A class that no table here names is refused."""
 
 from nnconvert._frontends.torch7 import containers, norms, pointwise, resampling, shaping, windows
-from nnconvert._frontends.torch7.call import Call
+from nnconvert._frontends.torch7.settings import Torch7Settings
 from nnconvert._frontends.walk import Walk
 from nnconvert._layers import expect
 from nnconvert._layers.errors import NeedsCodeError
@@ -25,21 +25,21 @@ def check_supported(module: Module, name: str) -> None:
 
 
 def lower_module(walk: Walk, module: Module, data: Data) -> Data:
-    result = _result(Call(walk, module), data)
+    result = _result(Torch7Settings(walk, module), data)
     return result if module.class_name in _WITHOUT_OUTPUT else walk.outputs.give(result)
 
 
-def _result(c: Call, data: Data) -> Data:
-    name = c.module.class_name
+def _result(layer: Torch7Settings, data: Data) -> Data:
+    name = layer.module.class_name
     if name in containers.CONTAINERS:
-        return containers.CONTAINERS[name](c, data)
-    x = expect.tensor(c.b, data)
+        return containers.CONTAINERS[name](layer, data)
+    x = expect.tensor(layer.b, data)
     if name in shaping.VIEWS:
-        return shaping.VIEWS[name](c, x)
-    y = _LAYERS[name](c, x)
-    if pointwise.works_in_place(c):
-        return c.in_place(x, y)
-    return c.outputs.in_own_buffer(y, [] if name in _READ_BEFORE_WRITING else [x])
+        return shaping.VIEWS[name](layer, x)
+    y = _LAYERS[name](layer, x)
+    if pointwise.works_in_place(layer):
+        return layer.in_place(x, y)
+    return layer.walk.outputs.in_own_buffer(y, [] if name in _READ_BEFORE_WRITING else [x])
 
 
 def _why_unsupported(module: Module) -> str | None:

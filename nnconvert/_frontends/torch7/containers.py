@@ -7,7 +7,7 @@ from functools import partial, reduce
 from nnconvert import _limits
 from nnconvert._frontends import tables
 from nnconvert._frontends.outputs import Outputs
-from nnconvert._frontends.torch7.call import Call
+from nnconvert._frontends.torch7.settings import Torch7Settings
 from nnconvert._frontends.torch7.weight_norm import normalized_weight
 from nnconvert._layers import arithmetic, expect, layout, pad
 from nnconvert._layers.arithmetic import Binary
@@ -16,139 +16,143 @@ from nnconvert._layers.value import Data, Value
 from nnconvert._model.module import Module
 
 
-def _children(c: Call) -> list[tuple[str, Module]]:
-    if not c.module.children:
-        raise c.b.unsupported("it holds no module")
-    return list(c.module.children.items())
+def _children(layer: Torch7Settings) -> list[tuple[str, Module]]:
+    if not layer.module.children:
+        raise layer.b.unsupported("it holds no module")
+    return list(layer.module.children.items())
 
 
-def _first_child(c: Call, data: Data) -> Data:
+def _first_child(layer: Torch7Settings, data: Data) -> Data:
     """An old DataParallelTable holds one more copy for each further GPU."""
-    return c.walk.run(*_children(c)[0], data)
+    return layer.walk.run(*_children(layer)[0], data)
 
 
-def _inception(c: Call, data: Data) -> Data:
-    return layout.batched(c.b, expect.tensor(c.b, data), 4, lambda x: expect.tensor(c.b, _first_child(c, x)))
+def _inception(layer: Torch7Settings, data: Data) -> Data:
+    return layout.batched(
+        layer.b, expect.tensor(layer.b, data), 4, lambda x: expect.tensor(layer.b, _first_child(layer, x))
+    )
 
 
-def _weight_norm(c: Call, data: Data) -> Data:
-    step, child = _children(c)[0]
-    return c.walk.run(step, replace(child, parameters=child.parameters | {"weight": normalized_weight(c)}), data)
+def _weight_norm(layer: Torch7Settings, data: Data) -> Data:
+    step, child = _children(layer)[0]
+    return layer.walk.run(
+        step, replace(child, parameters=child.parameters | {"weight": normalized_weight(layer)}), data
+    )
 
 
-def _graph(c: Call, data: Data) -> Data:
-    if (count := c.count("nInputs", 1)) > 1:
-        expect.table(c.b, data, count)
-    return c.walk.run_steps(c.module, data)
+def _graph(layer: Torch7Settings, data: Data) -> Data:
+    if (count := layer.count("nInputs", 1)) > 1:
+        expect.table(layer.b, data, count)
+    return layer.walk.run_steps(layer.module, data)
 
 
-def _map_table(c: Call, data: Data) -> Data:
+def _map_table(layer: Torch7Settings, data: Data) -> Data:
     """Items past the stored children get clones of the first, which have buffers of their own."""
-    children, results = _children(c), []
-    for position, item in enumerate(expect.table(c.b, data)):
+    children, outputs, results = _children(layer), layer.walk.outputs, []
+    for position, item in enumerate(expect.table(layer.b, data)):
         is_stored = position < len(children)
-        c.walk.outputs = c.outputs if is_stored else Outputs(c.b, c.walk.memory)
-        results.append(c.walk.run(*children[position if is_stored else 0], item))
-    c.walk.outputs = c.outputs
+        layer.walk.outputs = outputs if is_stored else Outputs(layer.b, layer.walk.memory)
+        results.append(layer.walk.run(*children[position if is_stored else 0], item))
+    layer.walk.outputs = outputs
     return tuple(results)
 
 
-def _bottle(c: Call, data: Data) -> Data:
+def _bottle(layer: Torch7Settings, data: Data) -> Data:
     """Merges leading axes until the child has as many as it takes, and parts them again."""
-    b, memory, x = c.b, c.walk.memory, expect.tensor(c.b, data)
-    last = x.rank - c.count("nInputDim")
+    b, memory, x = layer.b, layer.walk.memory, expect.tensor(layer.b, data)
+    last = x.rank - layer.count("nInputDim")
     if last < 1:
-        return _first_child(c, x)
+        return _first_child(layer, x)
     merged = memory.reshaped(x, layout.flatten(b, x, 0, last))
-    y = expect.tensor(b, _first_child(c, merged))
+    y = expect.tensor(b, _first_child(layer, merged))
     rows = x.shape[last] if y.shape[0] is merged.shape[0] else -1
     return memory.reshaped(y, layout.reshape(b, y, (*x.shape[:last], rows, *y.shape[1:])))
 
 
-def _concat(c: Call, data: Data) -> Data:
-    return c.outputs.in_own_buffer(tables.concat(c.walk, c.module, data, c.index("dimension")))
+def _concat(layer: Torch7Settings, data: Data) -> Data:
+    return layer.walk.outputs.in_own_buffer(tables.concat(layer.walk, layer.module, data, layer.index("dimension")))
 
 
-def _depth_concat(c: Call, data: Data) -> Data:
+def _depth_concat(layer: Torch7Settings, data: Data) -> Data:
     """Centres smaller outputs in zeros. An odd cell goes after."""
-    parts = expect.tensors(c.b, c.walk.memory.current(tables.concat_table(c.walk, c.module, data)))
-    axis = c.axis(parts[0], "dimension")
+    parts = expect.tensors(layer.b, layer.walk.memory.current(tables.concat_table(layer.walk, layer.module, data)))
+    axis = layer.axis("dimension", parts[0])
     for part in parts:
-        expect.rank(c.b, part, parts[0].rank)
+        expect.rank(layer.b, part, parts[0].rank)
     largest = [reduce(larger, dict.fromkeys(dims)) for dims in zip(*(part.shape for part in parts), strict=True)]
     grown = []
     for part in parts:
         room: list[Dim] = [0 if most is dim else most - dim for most, dim in zip(largest, part.shape, strict=True)]
         room[axis] = 0
-        grown.append(pad.grow(c.b, part, [(cells // 2, cells - cells // 2) for cells in room]))
-    return _joined(c, parts, layout.concat(c.b, grown, axis))
+        grown.append(pad.grow(layer.b, part, [(cells // 2, cells - cells // 2) for cells in room]))
+    return _joined(layer, parts, layout.concat(layer.b, grown, axis))
 
 
-def _parallel(c: Call, data: Data) -> Data:
+def _parallel(layer: Torch7Settings, data: Data) -> Data:
     """Each child gets one slice of the input."""
-    x, children = expect.tensor(c.b, data), _children(c)
-    axis = c.axis(x, "inputDimension")
-    expect.size(c.b, x, axis, len(children))
-    results = tuple(c.walk.run(*child, item) for child, item in zip(children, _slices(c, x, axis), strict=True))
-    parts = expect.tensors(c.b, c.walk.memory.current(results))
-    return _joined(c, parts, layout.concat(c.b, parts, c.index("outputDimension")))
+    x, children = expect.tensor(layer.b, data), _children(layer)
+    axis = layer.axis("inputDimension", x)
+    expect.size(layer.b, x, axis, len(children))
+    results = tuple(layer.walk.run(*child, item) for child, item in zip(children, _slices(layer, x, axis), strict=True))
+    parts = expect.tensors(layer.b, layer.walk.memory.current(results))
+    return _joined(layer, parts, layout.concat(layer.b, parts, layer.index("outputDimension")))
 
 
-def _joined(c: Call, parts: list[Value], result: Value) -> Value:
-    c.walk.record(tuple(parts), result)
-    return c.outputs.in_own_buffer(result)
+def _joined(layer: Torch7Settings, parts: list[Value], result: Value) -> Value:
+    layer.walk.record(tuple(parts), result)
+    return layer.walk.outputs.in_own_buffer(result)
 
 
-def _slices(c: Call, x: Value, axis: int) -> tuple[Value, ...]:
-    expect.rank_from(c.b, x, 2)
-    (count,) = c.b.pin(x.shape[axis])
+def _slices(layer: Torch7Settings, x: Value, axis: int) -> tuple[Value, ...]:
+    expect.rank_from(layer.b, x, 2)
+    (count,) = layer.b.pin(x.shape[axis])
     _limits.GRAPH_NODES.check(count)
-    slices = tuple(c.walk.memory.selected(x, axis, index) for index in range(count))
+    slices = tuple(layer.walk.memory.selected(x, axis, index) for index in range(count))
     if count > 1 and any(sample(dim) > 1 for dim in x.shape[:axis]):
-        c.walk.strided.update(slices)
+        layer.walk.strided.update(slices)
     return slices
 
 
-def _split_table(c: Call, data: Data) -> Data:
-    x = expect.tensor(c.b, data)
-    return _slices(c, x, c.axis(x, "dimension"))
+def _split_table(layer: Torch7Settings, data: Data) -> Data:
+    x = expect.tensor(layer.b, data)
+    return _slices(layer, x, layer.axis("dimension", x))
 
 
-def _join_table(c: Call, data: Data) -> Data:
-    parts = expect.tensors(c.b, data)
-    return c.outputs.in_own_buffer(layout.concat(c.b, parts, c.axis(parts[0], "dimension")), parts)
+def _join_table(layer: Torch7Settings, data: Data) -> Data:
+    parts = expect.tensors(layer.b, data)
+    return layer.walk.outputs.in_own_buffer(layout.concat(layer.b, parts, layer.axis("dimension", parts[0])), parts)
 
 
-def _select_table(field: str, c: Call, data: Data) -> Data:
-    index = c.index(field)
-    return expect.table(c.b, data, index + 1 if index >= 0 else -index)[index]
+def _select_table(field: str, layer: Torch7Settings, data: Data) -> Data:
+    index = layer.index(field)
+    return expect.table(layer.b, data, index + 1 if index >= 0 else -index)[index]
 
 
-def _narrow_table(c: Call, data: Data) -> Data:
-    start = c.count("offset") - 1
-    end = start + c.count("length")
-    return expect.table(c.b, data, end)[start:end]
+def _narrow_table(layer: Torch7Settings, data: Data) -> Data:
+    start = layer.count("offset") - 1
+    end = start + layer.count("length")
+    return expect.table(layer.b, data, end)[start:end]
 
 
-def _combination(op: Binary, c: Call, data: Data) -> Data:
+def _combination(op: Binary, layer: Torch7Settings, data: Data) -> Data:
     """Subtraction and division read two items, whatever else the table holds."""
-    parts = expect.tensors(c.b, data, 2)[:2] if op in ("Sub", "Div") else expect.tensors(c.b, data)
-    result = arithmetic.combine(c.b, op, parts)
-    if op == "Add" and c.flag("inplace"):
-        return c.in_place(parts[0], result)
-    return c.outputs.in_own_buffer(result, parts[1:])
+    parts = expect.tensors(layer.b, data, 2)[:2] if op in ("Sub", "Div") else expect.tensors(layer.b, data)
+    result = arithmetic.combine(layer.b, op, parts)
+    if op == "Add" and layer.flag("inplace"):
+        return layer.in_place(parts[0], result)
+    return layer.walk.outputs.in_own_buffer(result, parts[1:])
 
 
-def _scale_table(c: Call, data: Data) -> Data:
-    x, scales, *_ = expect.tensors(c.b, data, 2)
-    expect.rank(c.b, scales, x.rank)
-    c.b.pin(*(dim for dim, full in zip(scales.shape, x.shape, strict=True) if sample(dim) == 1 < sample(full)))
-    return c.outputs.in_own_buffer(arithmetic.multiply(c.b, x, scales))
+def _scale_table(layer: Torch7Settings, data: Data) -> Data:
+    x, scales, *_ = expect.tensors(layer.b, data, 2)
+    expect.rank(layer.b, scales, x.rank)
+    layer.b.pin(*(dim for dim, full in zip(scales.shape, x.shape, strict=True) if sample(dim) == 1 < sample(full)))
+    return layer.walk.outputs.in_own_buffer(arithmetic.multiply(layer.b, x, scales))
 
 
-CONTAINERS: dict[str, Callable[[Call, Data], Data]] = {
-    "nn.Sequential": lambda c, data: c.walk.run_children(c.module, data),
-    "nn.SpatialLPPooling": lambda c, data: c.walk.run_children(c.module, data),
+CONTAINERS: dict[str, Callable[[Torch7Settings, Data], Data]] = {
+    "nn.Sequential": lambda layer, data: layer.walk.run_children(layer.module, data),
+    "nn.SpatialLPPooling": lambda layer, data: layer.walk.run_children(layer.module, data),
     "nn.gModule": _graph,
     "nn.DataParallelTable": _first_child,
     "nn.GPU": _first_child,
@@ -158,15 +162,15 @@ CONTAINERS: dict[str, Callable[[Call, Data], Data]] = {
     "nn.Concat": _concat,
     "nn.DepthConcat": _depth_concat,
     "nn.Parallel": _parallel,
-    "nn.ConcatTable": lambda c, data: tables.concat_table(c.walk, c.module, data),
-    "nn.ParallelTable": lambda c, data: tables.parallel_table(c.walk, c.module, data),
+    "nn.ConcatTable": lambda layer, data: tables.concat_table(layer.walk, layer.module, data),
+    "nn.ParallelTable": lambda layer, data: tables.parallel_table(layer.walk, layer.module, data),
     "nn.MapTable": _map_table,
-    "nn.Identity": lambda c, data: data,
+    "nn.Identity": lambda layer, data: data,
     "nn.SplitTable": _split_table,
     "nn.JoinTable": _join_table,
     "nn.SelectTable": partial(_select_table, "index"),
     "nn.NarrowTable": _narrow_table,
-    "nn.FlattenTable": lambda c, data: c.walk.values(expect.table(c.b, data)),
+    "nn.FlattenTable": lambda layer, data: layer.walk.values(expect.table(layer.b, data)),
     "nn.CAddTable": partial(_combination, "Add"),
     "nn.CSubTable": partial(_combination, "Sub"),
     "nn.CMulTable": partial(_combination, "Mul"),
@@ -174,5 +178,7 @@ CONTAINERS: dict[str, Callable[[Call, Data], Data]] = {
     "nn.CMaxTable": partial(_combination, "Max"),
     "nn.CMinTable": partial(_combination, "Min"),
     "w2nn.ScaleTable": _scale_table,
-    "w2nn.AuxiliaryLossTable": lambda c, data: c.outputs.in_own_buffer(expect.tensor(c.b, _select_table("i", c, data))),
+    "w2nn.AuxiliaryLossTable": lambda layer, data: layer.walk.outputs.in_own_buffer(
+        expect.tensor(layer.b, _select_table("i", layer, data))
+    ),
 }

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from nnconvert._frontends.torch7.call import Call
+from nnconvert._frontends.torch7.settings import Torch7Settings
 from nnconvert._model.dtype import FLOAT32
 from nnconvert._model.storage import Bytes
 from nnconvert._model.tensor import Tensor
@@ -11,11 +11,11 @@ from nnconvert._model.tensor import Tensor
 _EPS = 1e-4  # under the root
 
 
-def normalized_weight(c: Call) -> Tensor:
-    directions, lengths = c.tensor("v"), c.tensor("g")
-    shape, output_axis = c.sizes("viewOut"), c.count("outputDim") - 1  # viewOut has the outputs first
+def normalized_weight(layer: Torch7Settings) -> Tensor:
+    directions, lengths = layer.tensor("v"), layer.tensor("g")
+    shape, output_axis = layer.sizes("viewOut"), layer.count("outputDim") - 1  # viewOut has the outputs first
     if math.prod(shape) != directions.numel or shape[:1] != (lengths.numel,) or output_axis >= len(shape):
-        raise c.b.unsupported("its v, g and viewOut do not fit together")
+        raise layer.b.unsupported("its v, g and viewOut do not fit together")
 
     def produce() -> Iterator[Bytes]:
         from nnconvert._model.arrays import array_bytes, to_array
