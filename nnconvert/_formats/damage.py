@@ -13,7 +13,7 @@ _SHORT_TAIL_BYTES = 256
 
 def add_likely_cause(error: UnreadableError, source: Source) -> None:
     """A parser knows where it stumbled, and seldom why."""
-    start, problem = source.read(0, min(source.size, _SAMPLE_BYTES)), error.args[0]
+    start, problem = source.start(_SAMPLE_BYTES), error.args[0]
     if b"\0" in start and start.count(b"\n") == start.count(b"\r\n") > 1 and "line endings" not in problem:
         error.args = (f"{problem}\nIts line endings were changed to CRLF, as by a text-mode transfer.",)
     elif _ends_in_zeros(source, _SHORT_TAIL_BYTES) and b"ustar" not in source.head:  # as every tar does

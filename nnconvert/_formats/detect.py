@@ -2,70 +2,95 @@
 
 import gc
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from nnconvert._errors import UnreadableError, UsageError, blaming, damaged, truncated
 from nnconvert._formats import damage
+from nnconvert._formats.table import COMPANIONS, FORMATS, Format, Sign
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.source import Source
 
-# Each has `read(source) -> Contents | None`, where None means "not mine". They are imported as they are tried.
-# The order matters: a safetensors file can start like a pickle, and the last three have no magic number, so
-# `foreign` must first have turned away the files that are no models.
-READERS = ("safetensors", "pytorch", "npz", "gguf", "wrappers", "shards", "foreign", "torch7", "bigdl", "onnx")
 _SMALLEST_MODEL = 32
 
 
-def read_contents(path: Path, weight_file: Path | None = None) -> Contents:
-    """Reads the structure of a file or folder, and none of its weights. `weight_file` is BigDL's."""
-    with blaming(path), _parsing():
-        if weight_file is not None:
-            return _read_with_weights(path, weight_file)
-        if path.is_dir():
+def read_contents(path: Path, **companions: Path | None) -> Contents:
+    """The structure of a file or folder, and none of its weights. `companions` are second files, by their flag."""
+    return _read_entry(Source(path), {flag: Source(file) for flag, file in companions.items() if file is not None})
+
+
+def _read_entry(source: Source, companions: Mapping[str, Source] | None = None) -> Contents:
+    with blaming(source.shown_as), _parsing():
+        if companions:
+            return _read_with_companions(source, companions)
+        if source.is_folder():
             from nnconvert._formats.folders import read_folder
 
-            return read_folder(path)
-        if path.exists() and not path.is_file():
+            return read_folder(source, _read_entry)
+        if source.exists() and not source.is_file():
             raise UnreadableError("this is a pipe or a device. Save the model to a file first.")
-        return _read_file(Source(path))
-
-
-def _read_with_weights(path: Path, weight_file: Path) -> Contents:
-    from nnconvert._formats import bigdl
-
-    is_other = path.exists() and not path.is_file()
-    if not is_other and (contents := bigdl.read(Source(path), weight_file)):
-        return contents
-    raise UsageError("--weights names a BigDL model's weight file, and this is no BigDL model file. Leave it out.")
-
-
-def _read_file(source: Source) -> Contents:
-    contents = read_source(source)
-    if part := re.search(r"-(\d{5})-of-(?!00001)(\d{5})\.", source.path.name):
+        contents = _read_file(source)
+    if part := re.search(r"-(\d{5})-of-(?!00001)(\d{5})\.", source.name):
         contents.notes.append(f"this is part {int(part[1])} of {int(part[2])}; the others' tensors are not included")
     return contents
 
 
-def read_source(source: Source, readers: tuple[str, ...] = READERS) -> Contents:
-    for name in readers:
-        try:
-            contents: Contents | None = import_module(f"nnconvert._formats.{name}").read(source)
-        except UnreadableError as error:
-            if name != "foreign":
-                damage.add_likely_cause(error, source)
-            raise
-        if contents is not None:
-            contents.notes += damage.suspicions(source)
-            return contents
+def _read_with_companions(source: Source, companions: Mapping[str, Source]) -> Contents:
+    takers = [row for row in FORMATS if companions.keys() <= set(row.companions)]
+    if source.is_file() or not source.exists():
+        for sign in ("magic", "none"):
+            if contents := _read_matching(source, takers, sign, **companions):
+                return contents
+    flag = min(companions)
+    titles = _titles([row for row in FORMATS if flag in row.companions], "or")
+    raise UsageError(
+        f"--{flag} names a {titles} model's {COMPANIONS[flag]}, and this is no {titles} model file. Leave it out."
+    )
+
+
+def _read_file(source: Source, formats: Sequence[Format] = FORMATS) -> Contents:
+    if contents := _read_matching(source, formats, "magic"):
+        return contents
+    if contents := _read_matching(source, formats, "container", read_file=_read_file):
+        return contents
+    from nnconvert._formats.foreign import refuse_foreign_file
+
+    refuse_foreign_file(source)
+    if contents := _read_matching(source, formats, "none"):
+        return contents
     if source.size < _SMALLEST_MODEL:
         raise truncated(f"its first {_SMALLEST_MODEL} bytes, too early to tell its format")
     raise UnreadableError(
         f"this is no model format that nnconvert knows (it starts {source.head[:16].hex(' ')}). "
-        "It reads PyTorch, safetensors, ONNX, npz, GGUF, Torch7 and BigDL."
+        f"It reads {_titles([row for row in FORMATS if row.sign != 'container'], 'and')}."
     )
+
+
+def _read_matching(source: Source, formats: Sequence[Format], sign: Sign, **arguments: Any) -> Contents | None:
+    """What the format with this sign that matches finds in the file; None if none matches."""
+    if source.size == 0:
+        return None
+    rows = [row for row in formats if row.sign == sign]
+    rows.sort(key=lambda row: not source.name.lower().endswith(row.suffixes))  # only to import fewer readers
+    try:
+        for row in rows:
+            reader = import_module(f"nnconvert._formats.{row.reader}")
+            if reader.matches(source):
+                contents: Contents = reader.read(source, **arguments)
+                contents.notes += damage.suspicions(source)
+                return contents
+    except UnreadableError as error:
+        damage.add_likely_cause(error, source)
+        raise
+    return None
+
+
+def _titles(formats: Sequence[Format], conjunction: str) -> str:
+    *others, last = (row.title for row in formats)
+    return f"{', '.join(others)} {conjunction} {last}" if others else last
 
 
 @contextmanager

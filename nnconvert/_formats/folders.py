@@ -2,22 +2,19 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError, UsageError
-from nnconvert._formats import pytorch
-from nnconvert._formats.detect import read_contents
 from nnconvert._formats.foreign import refuse_foreign_folder
+from nnconvert._formats.table import FORMATS
 from nnconvert._model.checkpoint import Contents
+from nnconvert._model.source import Source
 from nnconvert._wording import listing
 
-MODEL_SUFFIXES = (
-    *(".pth", ".pt", ".ckpt", ".bin", ".pkl", ".pt2", ".tar", ".safetensors", ".onnx", ".npz", ".gguf"),
-    *(".t7", ".net", ".model", ".bigdl", ".index.json"),
-)
+MODEL_SUFFIXES = tuple(suffix for row in FORMATS for suffix in row.suffixes)
 # What trainers and tokenizers save beside a model, under the same extensions.
 _SIDE_FILE = re.compile(
     r"training_args\.bin|(.*\.)?(optimizer|scheduler|scaler|rng_state|random_states|pytorch_variables)(_\d+)?\.\w+"
@@ -34,23 +31,26 @@ _HUB_NAMES = tuple(
 )
 
 
-def read_folder(folder: Path) -> Contents:
-    if contents := pytorch.read_folder(folder):
+def read_folder(folder: Source, read_entry: Callable[[Source], Contents]) -> Contents:
+    """The model in `folder`. `read_entry` reads the file or the sub-folder that is picked."""
+    from nnconvert._formats.pytorch.containers import read_directory
+
+    if contents := read_directory(folder):
         return contents
-    entries = visible_entries(folder)
-    files = [path for path in entries if not path.is_dir()]
+    entries = _visible(folder)
+    files = [path for path, entry in entries.items() if not entry.is_folder()]
     if candidates := likeliest_models(files):
-        contents = read_contents(_only(candidates))
+        contents = read_entry(entries[_only(candidates)])
         contents.metadata = contents.metadata | _config(folder)
         if left := [path.name for path in model_files(files) if path not in contents.files + candidates]:
             contents.notes.append(f"read {candidates[0].name}; the folder also holds {listing(left, 3)}")
         return contents
     refuse_foreign_folder([path.name for path in entries])
-    if (folder / "snapshots").is_dir():
-        return read_contents(_cached_snapshot(folder))
-    subfolders = [path for path in entries if path.is_dir() and not path.is_symlink()]
+    if (folder / "snapshots").is_folder():
+        return read_entry(_cached_snapshot(folder))
+    subfolders = [entry for entry in entries.values() if entry.is_folder() and not entry.is_link()]
     if len(subfolders) == 1:
-        return read_folder(subfolders[0])
+        return read_folder(subfolders[0], read_entry)
     if not entries:
         raise UnreadableError("this folder is empty. Name a model file, or the folder that holds it.")
     names = listing([path.name for path in entries])
@@ -58,11 +58,12 @@ def read_folder(folder: Path) -> Contents:
 
 
 def visible_entries(folder: Path) -> list[Path]:
-    """Without hidden files and the litter that macOS adds to archives."""
-    try:
-        return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
-    except OSError as error:
-        raise UnreadableError(f"cannot be read: {error.strerror}.") from None
+    return list(_visible(Source(folder)))
+
+
+def _visible(folder: Source) -> dict[Path, Source]:
+    """The folder's entries, without hidden files and the litter that macOS adds to archives."""
+    return {entry.shown_as: entry for entry in folder.entries() if not entry.name.startswith((".", "__MACOSX"))}
 
 
 def model_files(files: Iterable[Path]) -> list[Path]:
@@ -97,16 +98,18 @@ def _only(candidates: list[Path]) -> Path:
     return candidates[0]
 
 
-def _cached_snapshot(folder: Path) -> Path:
-    snapshots, main = visible_entries(folder / "snapshots"), folder / "refs" / "main"
-    commit = main.read_text("utf-8").strip() if main.is_file() else None
-    return _only([path for path in snapshots if path.name == commit] or snapshots or [folder / "snapshots"])
+def _cached_snapshot(folder: Source) -> Source:
+    snapshots, main = _visible(folder / "snapshots"), folder / "refs" / "main"
+    if not snapshots:
+        return folder / "snapshots"
+    commit = main.head.decode().strip() if main.is_file() else None
+    return snapshots[_only([path for path in snapshots if path.name == commit] or list(snapshots))]
 
 
-def _config(folder: Path) -> dict[str, object]:
-    """A config is only shown, so a broken one is no reason to refuse the weights."""
-    path = folder / "config.json"
-    with suppress(OSError, ValueError, RecursionError):
-        if path.is_file() and path.stat().st_size <= _limits.HEADER_BYTES.most:
-            return {"config": json.loads(path.read_bytes())}
+def _config(folder: Source) -> dict[str, object]:
+    """The folder's config, if it is sound: it is only shown, so a broken one is no reason to refuse the weights."""
+    file = folder / "config.json"
+    with suppress(UnreadableError, OSError, ValueError, RecursionError):
+        if file.is_file() and file.size <= _limits.HEADER_BYTES.most:
+            return {"config": json.loads(file.read(0, file.size))}
     return {}

@@ -67,11 +67,11 @@ _FOLDER_SIGNATURES = (
 )
 
 
-def read(source: Source) -> None:
+def refuse_foreign_file(source: Source) -> None:
     """Raises if the file is recognisably something else."""
     if source.size == 0:
         raise UnreadableError("the file is empty (0 bytes): its download or save never began. Get it again.")
-    start = source.read(0, min(source.size, _SEARCHED_BYTES))
+    start = source.start(_SEARCHED_BYTES)
     if not start[:32].strip(b"\0"):
         raise UnreadableError(
             f"it starts with nothing but zero bytes: space was reserved and never written. {_DOWNLOAD}"
@@ -81,7 +81,7 @@ def read(source: Source) -> None:
         start = start.decode("utf-16", "replace").encode()
     _refuse_by_start(start, _FAILED_DOWNLOADS + _OTHER_FILES)
     is_table = source.size >= 8 and source.read(source.size - 8, 8) == _TENSORFLOW_TABLE_END
-    if is_table or re.search(r"\.data-\d+-of-\d+$", source.shown_as.name):  # the data part has no mark but its name
+    if is_table or re.search(r"\.data-\d+-of-\d+$", source.name):  # the data part has no mark but its name
         raise UnreadableError(f"this is part of a TensorFlow checkpoint. {_TENSORFLOW}")
     if _is_text(start) and not torch7.is_text(source):
         line = start.decode(errors="replace").strip().partition("\n")[0].strip()[:60]

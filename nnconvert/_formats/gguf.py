@@ -32,9 +32,11 @@ _DEFAULT_ALIGNMENT = 32
 _LONGEST_KEPT_ARRAY = 64  # a tokenizer's arrays hold 100,000 items and more
 
 
-def read(source: Source) -> Contents | None:
-    if not source.head.startswith(b"GGUF"):
-        return None
+def matches(source: Source) -> bool:
+    return source.head.startswith(b"GGUF")
+
+
+def read(source: Source) -> Contents:
     header = _Header(source)
     version = header.scalar(_UINT32)
     if version not in (2, 3):

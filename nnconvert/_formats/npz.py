@@ -7,7 +7,7 @@ from typing import Any
 
 from nnconvert._errors import UnreadableError, damaged, truncated
 from nnconvert._formats.parsing.numpy_types import array_dtype, array_tensor
-from nnconvert._formats.parsing.zip_archive import read_zip
+from nnconvert._formats.parsing.zip_archive import Member, read_zip
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.source import Source
 from nnconvert._model.storage import FileStorage, Storage
@@ -20,19 +20,25 @@ _USUAL_HEADER_BYTES = 256
 _LONGEST_HEADER = 10_000  # numpy's own limit
 
 
-def read(source: Source) -> Contents | None:
+def matches(source: Source) -> bool:
+    members = _members(source)
+    return source.head.startswith(_MAGIC) or (bool(members) and all(name.endswith(".npy") for name in members))
+
+
+def _members(source: Source) -> dict[str, Member]:
+    return {name: member for name, member in (read_zip(source) or {}).items() if "__MACOSX/" not in name}
+
+
+def read(source: Source) -> Contents:
     if pickled := _PICKLED_ARRAY.match(source.head):
         from nnconvert._formats.pytorch.containers import read_pickle
 
         return read_pickle(source, pickled.end())
     if source.head.startswith(_MAGIC):
         storage = FileStorage(source, 0, source.size)
-        arrays = {"arr_0": _array("the array", storage, lambda length: source.read(0, min(length, source.size)))}
+        arrays = {"arr_0": _array("the array", storage, source.start)}
     else:
-        members = {name: member for name, member in (read_zip(source) or {}).items() if "__MACOSX/" not in name}
-        if not members or not all(name.endswith(".npy") for name in members):
-            return None
-        arrays = {name.removesuffix(".npy"): _array(name, m.storage, m.head) for name, m in members.items()}
+        arrays = {name.removesuffix(".npy"): _array(name, m.storage, m.head) for name, m in _members(source).items()}
     contents = Contents("npz", {name: array for name, array in arrays.items() if array}, [source.path], "NumPy")
     if left := [name for name, array in arrays.items() if not array]:
         contents.notes.append(f"left out, as they hold text, records or pickled objects: {listing(left)}.")

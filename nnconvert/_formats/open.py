@@ -28,7 +28,7 @@ def open_checkpoint(
     `weights` is a BigDL model's separate weight file.
     """
     path = Path(path)
-    contents = read_contents(path, None if weights is None else Path(weights))
+    contents = read_contents(path, weights=None if weights is None else Path(weights))
     with blaming(path):
         return narrow(select(path, contents, key, all_tensors), module, match)
 

@@ -20,11 +20,13 @@ _DTYPES = BY_SAFETENSORS | {
 }
 
 
-def read(source: Source) -> Contents | None:
-    header_bytes = int.from_bytes(source.head[:8], "little")
+def matches(source: Source) -> bool:
     is_binary = b"\0" in source.head[:8] or b"\xff" in source.head[:8]  # any possible length ends in zeros
-    if not is_binary or not source.head[8:].lstrip(b" \t\r\n").startswith((b'{"', b"{}", b"{ ", b"{\n")):
-        return None
+    return is_binary and source.head[8:].lstrip(b" \t\r\n").startswith((b'{"', b"{}", b"{ ", b"{\n"))
+
+
+def read(source: Source) -> Contents:
+    header_bytes = int.from_bytes(source.head[:8], "little")
     _limits.HEADER_BYTES.check(header_bytes)
     text = source.read(8, header_bytes, "its header")
     _limits.RECORDS.check(text.count(b"[") + text.count(b"{"))

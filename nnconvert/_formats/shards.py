@@ -1,34 +1,36 @@
 """A Hugging Face shard index: JSON whose `weight_map` gives each tensor's file."""
 
 import json
-from pathlib import Path
+from functools import lru_cache
 
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError, blaming, damaged
-from nnconvert._formats.detect import read_source
-from nnconvert._formats.parsing.neighbours import neighbour
+from nnconvert._formats.table import FORMATS, ReadFile
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.source import Source
 from nnconvert._model.tensor import Tensor
 from nnconvert._wording import listing, plural
 
-_SHARD_READERS = ("safetensors", "pytorch", "foreign")
+_SHARD_FORMATS = [row for row in FORMATS if row.reader in ("safetensors", "pytorch")]
 
 
-def read(source: Source) -> Contents | None:
+def matches(source: Source) -> bool:
+    return bool(_weight_map(source))
+
+
+def read(source: Source, read_file: ReadFile) -> Contents:
     weight_map = _weight_map(source)
-    if weight_map is None:
-        return None
-    paths = {shard: neighbour(source.shown_as.parent, shard) for shard in dict.fromkeys(weight_map.values())}
-    if missing := [shard for shard, path in paths.items() if not path.is_file()]:
+    files = {shard: source.sibling(shard) for shard in dict.fromkeys(weight_map.values())}
+    if missing := [shard for shard, file in files.items() if not file.is_file()]:
         raise UnreadableError(
-            f"{len(missing)} of {plural(len(paths), 'shard')} missing: {listing(missing, 3)}. "
+            f"{len(missing)} of {plural(len(files), 'shard')} missing: {listing(missing, 3)}. "
             "Download the rest into the folder of the index."
         )
-    by_path = {path: _read_shard(path) for path in dict.fromkeys(paths.values())}
+    distinct = {file.shown_as: file for file in files.values()}
+    by_path = {path: _read_shard(file, read_file) for path, file in distinct.items()}
     tensors = {}
     for name, shard in weight_map.items():
-        tensors[name] = by_path[paths[shard]].root.get(name)
+        tensors[name] = by_path[files[shard].shown_as].root.get(name)
         if tensors[name] is None:
             raise UnreadableError(
                 f"the index places {name!r} in {shard}, but it is missing there. "
@@ -50,30 +52,32 @@ def read(source: Source) -> Contents | None:
     )
 
 
-def _weight_map(source: Source) -> dict[str, str] | None:
+@lru_cache(maxsize=1)  # `matches` asks, then `read`
+def _weight_map(source: Source) -> dict[str, str]:
+    """Each tensor's shard; nothing for a file that is no index."""
     is_json = source.head.translate(None, b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b'{"')
     if not is_json or source.size > _limits.HEADER_BYTES.most:
-        return None
+        return {}
     text = source.read(0, source.size)
     _limits.RECORDS.check(text.count(b"[") + text.count(b"{"))
     try:
         weight_map = json.loads(text).get("weight_map")
     except ValueError as error:
-        if b'"weight_map"' in text or source.shown_as.name.endswith(".index.json"):
+        if b'"weight_map"' in text or source.name.endswith(".index.json"):
             raise UnreadableError(
                 f"this shard index is cut off or is not valid JSON: {error}. Mend it there."
             ) from None
-        return None
+        return {}
     if weight_map is None:
-        return None
+        return {}
     if not weight_map or not isinstance(weight_map, dict) or not all(isinstance(v, str) for v in weight_map.values()):
         raise damaged("its weight_map is empty, or does not map names to files")
     return weight_map
 
 
-def _read_shard(path: Path) -> Contents:
-    with blaming(path):
-        contents = read_source(Source(path), _SHARD_READERS)
+def _read_shard(shard: Source, read_file: ReadFile) -> Contents:
+    with blaming(shard.shown_as):
+        contents = read_file(shard, _SHARD_FORMATS)
         if not isinstance(contents.root, dict):
             raise UnreadableError("this shard holds no state dict. Check the file names in the index.")
     return contents

@@ -9,10 +9,10 @@ from pathlib import Path, PurePosixPath
 
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError, UsageError, damaged, truncated
-from nnconvert._formats.detect import read_source
 from nnconvert._formats.folders import likeliest_models
 from nnconvert._formats.foreign import refuse_foreign_folder
 from nnconvert._formats.parsing.zip_archive import read_zip
+from nnconvert._formats.table import FORMATS, ReadFile
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.source import CHUNK_BYTES, Source
 from nnconvert._model.storage import Bytes, FileStorage, Storage
@@ -39,27 +39,31 @@ class _Unpacked(Source):
         except OSError as error:
             raise UnreadableError(f"cannot unpack it: {error.strerror}. Set TMPDIR to a folder with room.") from None
         super().__init__(Path(name), wrapper.shown_as)
+        self.parent = wrapper.parent
 
 
-def read(source: Source) -> Contents | None:
-    for library, magic in _COMPRESSIONS.items():
-        if re.match(magic, source.head):
-            return _read_unpacked(_decompressed(source, library), source)
-    if (members := read_zip(source)) is not None:
-        storages: dict[str, Storage] = {name: member.storage for name, member in members.items()}
-    elif source.head[257:262] == b"ustar":
-        storages = _tar_members(source)
-    else:
-        return None
-    model = storages[_model_name(list(storages))]
-    return _read_unpacked(model.chunks(0, model.nbytes), source)
+def matches(source: Source) -> bool:
+    return bool(_compression(source)) or read_zip(source) is not None or source.head[257:262] == b"ustar"
 
 
-def _read_unpacked(chunks: Iterable[Bytes], wrapper: Source) -> Contents:
-    unpacked = _Unpacked(chunks, wrapper)
-    contents = read_source(unpacked)
-    contents.files[0], contents.unpacked = wrapper.shown_as, contents.unpacked or unpacked
+def read(source: Source, read_file: ReadFile) -> Contents:
+    unpacked = _Unpacked(_model_bytes(source), source)
+    contents = read_file(unpacked, FORMATS)
+    contents.files[0], contents.unpacked = source.shown_as, contents.unpacked or unpacked
     return contents
+
+
+def _compression(source: Source) -> str | None:
+    return next((library for library, magic in _COMPRESSIONS.items() if re.match(magic, source.head)), None)
+
+
+def _model_bytes(source: Source) -> Iterable[Bytes]:
+    if library := _compression(source):
+        return _decompressed(source, library)
+    members = read_zip(source)
+    storages = _tar_members(source) if members is None else {name: member.storage for name, member in members.items()}
+    model = storages[_model_name(list(storages))]
+    return model.chunks(0, model.nbytes)
 
 
 def _decompressed(source: Source, library: str) -> Iterator[bytes]:

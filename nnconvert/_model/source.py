@@ -1,9 +1,11 @@
-"""A file on disk that is read lazily, in byte ranges."""
+"""A file that is read lazily, in byte ranges, or a folder of them. Readers reach the disk through nothing else."""
 
+import mmap
 import os
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from io import FileIO
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from nnconvert._errors import UnreadableError, blaming, truncated
 
@@ -13,16 +15,76 @@ HEAD_BYTES = 1024
 
 
 class Source:
-    """Holds no descriptor: each read opens the file, so threads need no lock and callers no `close`."""
+    """A place that need not exist. It holds no descriptor, so threads need no lock and callers no `close`."""
 
     def __init__(self, path: Path, shown_as: Path | None = None) -> None:
         """`shown_as` is what the user named, where `path` is an unpacked copy."""
         self.path = path.absolute()
         self.shown_as = shown_as or path
+        self.name = self.shown_as.name
+
+    def local_path(self) -> Path:
+        """A file on this machine with the same bytes, for a library that takes nothing else."""
+        return self.path
+
+    def exists(self) -> bool:
+        return self.path.exists()
+
+    def is_file(self) -> bool:
+        return self.path.is_file()
+
+    def is_folder(self) -> bool:
+        return self.path.is_dir()
+
+    def is_link(self) -> bool:
+        return self.path.is_symlink()
+
+    @cached_property
+    def parent(self) -> "Source":
+        return Source(self.path.parent, self.shown_as.parent)
+
+    def __truediv__(self, name: str) -> "Source":
+        """What lies in this folder under a name of our own. A name from a file goes through `child`."""
+        return Source(self.path / name, self.shown_as / name)
+
+    def child(self, name: str) -> "Source":
+        """What lies in this folder under a name from a file, which may not lead out of it."""
+        spelt = PureWindowsPath(name)  # knows both separators and drive letters
+        child = self / "/".join(spelt.parts)
+        if spelt.anchor or ".." in spelt.parts or "\0" in name or not _stays_inside(child.path, self.path):
+            raise UnreadableError(
+                f"it names {name!r}, which is outside the model's folder and was not read. "
+                "Put that file beside the model and correct the name."
+            )
+        return child
+
+    def sibling(self, name: str) -> "Source":
+        """A file that this one names, such as a shard."""
+        return self.parent.child(name)
+
+    def entries(self) -> list["Source"]:
+        """All that this folder holds, by name."""
+        try:
+            return [self / path.name for path in sorted(self.path.iterdir())]
+        except OSError as error:
+            raise UnreadableError(f"cannot be read: {error.strerror}.") from None
+
+    def find(self, pattern: str) -> list[str]:
+        """The names of the files in and below this folder that fit a glob."""
+        return [path.relative_to(self.path).as_posix() for path in self.path.glob(pattern) if path.is_file()]
+
+    @cached_property
+    def head(self) -> bytes:
+        return self.start(HEAD_BYTES)
+
+    @cached_property
+    def size(self) -> int:
+        return self._stamp[0]
+
+    @cached_property
+    def _stamp(self) -> tuple[int, int, int]:
         with self._open() as file:
-            self._stamp = _stamp(file)
-            self.head = file.read(HEAD_BYTES)
-        self.size = self._stamp[0]
+            return _stamp(file)
 
     def _open(self) -> "_WatchedFile":
         with blaming(self.shown_as):
@@ -40,10 +102,16 @@ class Source:
         self._require_unchanged(file)
         return file
 
+    def mapped(self) -> mmap.mmap:
+        """The whole file as a buffer, of which only the pages that are touched are read."""
+        with self.open() as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
     def copy_to(self, path: Path) -> None:
         import shutil
 
-        shutil.copyfile(self.path, path)
+        with self.open():
+            shutil.copyfile(self.local_path(), path)
         self.open().close()  # it was still the same file at the end
 
     def _require_unchanged(self, file: FileIO) -> None:
@@ -61,6 +129,10 @@ class Source:
     def read(self, start: int, length: int, what: str = "its data") -> bytes:
         self.require(start, length, what)
         return b"".join(self.chunks(start, length))
+
+    def start(self, most: int) -> bytes:
+        """The first bytes, up to `most` of them."""
+        return self.read(0, min(most, self.size))
 
     def chunks(self, start: int, length: int) -> Iterator[bytes]:
         with self.open() as file:
@@ -87,6 +159,16 @@ class _WatchedFile(FileIO):
         if self.check:
             self.check(self)
         return data
+
+
+def _stays_inside(path: Path, folder: Path) -> bool:
+    """Whether links lead no further than the folder, or a Hugging Face cache's from snapshots/<commit>/ to blobs/."""
+    try:
+        target, home = path.resolve(), folder.resolve()
+    except RuntimeError:  # a loop of links
+        return False
+    blobs = [parent.with_name("blobs").resolve() for parent in home.parents if parent.name == "snapshots"]
+    return target.is_relative_to(home) or target.parent in blobs
 
 
 def _stamp(file: FileIO) -> tuple[int, int, int]:

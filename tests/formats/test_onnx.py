@@ -5,7 +5,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from nnconvert._errors import UnreadableError
 from nnconvert._formats.detect import read_contents
-from nnconvert._formats.onnx import read
+from nnconvert._formats.onnx import matches, read
 from nnconvert._model.arrays import to_array
 from nnconvert._model.source import Source
 from nnconvert._model.storage import FileStorage
@@ -170,13 +170,14 @@ def test_every_cut_before_the_opset_says_so(tmp_path):
     data = save(tmp_path / "m.onnx", [ramp("w", 6)], [constant("c", 2)]).read_bytes()
     for length in range(4, data.index(b"licence") - 4):
         (tmp_path / "cut.onnx").write_bytes(data[:length])
+        assert matches(Source(tmp_path / "cut.onnx"))
         with pytest.raises(UnreadableError, match="cut off"):
             read(Source(tmp_path / "cut.onnx"))
 
 
 def test_a_lone_tensor_is_no_model(tmp_path):
     (tmp_path / "input_0.pb").write_bytes(ramp("x", 3).SerializeToString())
-    assert read(Source(tmp_path / "input_0.pb")) is None
+    assert not matches(Source(tmp_path / "input_0.pb"))
 
 
 def test_damage_gives_a_result_or_our_error(tmp_path):

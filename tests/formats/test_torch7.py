@@ -233,4 +233,5 @@ def test_other_files_are_not_claimed(tmp_path):
     rng = random.Random(0)
     noise = [bytes([tag, 0, 0, 0]) + rng.randbytes(60) for tag in range(9) for _ in range(20)]
     for data in [b"", bytes(64), b"3\n1\n4\n1\n5\n9\n", b"4\n1\n2\n3\n", *noise]:
-        assert read_bytes(tmp_path, data) is None
+        (tmp_path / "file").write_bytes(data)
+        assert not torch7.matches(Source(tmp_path / "file"))

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from nnconvert import _limits
@@ -40,7 +39,7 @@ _BATCH_MODES = {0: None, 1: False, 2: True}
 _UNKNOWN_BYTES = 1 << 62
 
 
-def read_protobuf(source: Source, weight_file: Path | None) -> Contents:
+def read_protobuf(source: Source, weight_file: Source | None) -> Contents:
     top = Wire(source, "the BigDL model").root()
     if _CLASS not in top or _VERSION not in top:  # they follow the children and the data
         raise truncated("the BigDL model")
@@ -60,7 +59,7 @@ def read_protobuf(source: Source, weight_file: Path | None) -> Contents:
     if inline is not None:
         reader.attach(_inline_storages(inline), big_endian=False)
     elif reader.unread or weight_file is not None:
-        _attach_weight_file(reader, contents, weight_file)
+        _attach_weight_file(reader, contents, source, weight_file)
     return contents
 
 
@@ -71,9 +70,9 @@ def _inline_storages(attribute: Message) -> dict[int, Storage]:
     return {s.integer(_STORAGE_ID): s.storage(field) for s in storages for field in (_FLOATS, _DOUBLES) if field in s}
 
 
-def _attach_weight_file(reader: "_Reader", contents: Contents, path: Path | None) -> None:
+def _attach_weight_file(reader: "_Reader", contents: Contents, model: Source, named: Source | None) -> None:
     ids = reader.unread.keys()
-    found = open_weight_file(path, ids) if path else find_weight_file(contents.files[0], ids)
+    found = open_weight_file(named, ids) if named else find_weight_file(model, ids)
     if isinstance(found, str):
         contents.notes.append(f"The values cannot be read: {found}")
         for storage in reader.unread.values():

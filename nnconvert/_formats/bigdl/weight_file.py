@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Set
 from contextlib import suppress
-from pathlib import Path
 from struct import Struct
 
 from nnconvert import _limits
@@ -58,9 +57,8 @@ class _CheckedStorage:
         yield from self._file.source.chunks(self._start + start, length)
 
 
-def open_weight_file(path: Path, storage_ids: Set[int]) -> WeightFile:
-    with blaming(path):
-        source = Source(path)
+def open_weight_file(source: Source, storage_ids: Set[int]) -> WeightFile:
+    with blaming(source.shown_as):
         if not source.head.startswith(WEIGHT_FILE_MAGIC):
             raise UsageError("this is no BigDL weight file. Give --weights the second file that saveModule wrote.")
         file = WeightFile(source)
@@ -69,33 +67,33 @@ def open_weight_file(path: Path, storage_ids: Set[int]) -> WeightFile:
         return file
 
 
-def find_weight_file(model: Path, storage_ids: Set[int]) -> WeightFile | str:
+def find_weight_file(model: Source, storage_ids: Set[int]) -> WeightFile | str:
     """The file beside `model` that holds its storages, or else what to tell the user."""
     fitting, broken = [], []
-    for path in _weight_files_in(model.parent):
+    for source in _weight_files_in(model.parent):
         try:
-            fitting.append(open_weight_file(path, storage_ids))
+            fitting.append(open_weight_file(source, storage_ids))
         except UnreadableError as error:
             broken.append(f" {error}")
         except UsageError:
             continue
     # Saves of one training run have the same storage ids.
-    namesakes = [file for file in fitting if file.source.shown_as.stem == model.stem]
+    namesakes = [file for file in fitting if file.source.shown_as.stem == model.shown_as.stem]
     if len(namesakes or fitting) == 1:
         return (namesakes or fitting)[0]
     if fitting:
-        names = listing([file.source.shown_as.name for file in fitting])
+        names = listing([file.source.name for file in fitting])
         return f"several weight files beside it would fit: {names}. Name the right one with --weights."
     return (
         f"its separate weight file is missing. Put it beside the model, or name it with --weights.{''.join(broken[:1])}"
     )
 
 
-def _weight_files_in(folder: Path) -> list[Path]:
+def _weight_files_in(folder: Source) -> list[Source]:
     found = []
-    with suppress(OSError):
-        for path in folder.iterdir():
-            with suppress(UnreadableError):
-                if path.is_file() and Source(path).head.startswith(WEIGHT_FILE_MAGIC):
-                    found.append(path)
-    return sorted(found)
+    with suppress(UnreadableError):
+        for entry in folder.entries():
+            with suppress(UnreadableError, OSError):
+                if entry.is_file() and entry.head.startswith(WEIGHT_FILE_MAGIC):
+                    found.append(entry)
+    return found

@@ -21,30 +21,8 @@ _FIRST_IR_WITH_OPSETS = 3
 _LARGE_CONSTANT = 1024
 
 
-def read(source: Source) -> Contents | None:
-    if not _is_onnx(source):
-        return None
-    model = Wire(source, "the ONNX model").root()
-    needs_opsets = model.integer(pb.Model.IR_VERSION) >= _FIRST_IR_WITH_OPSETS
-    if pb.Model.GRAPH not in model or (needs_opsets and pb.Model.OPSETS not in model):
-        raise truncated("the ONNX model")
-    graph, found = model.message(pb.Model.GRAPH), _Findings(TensorReader(source))
-    found.search(graph)
-    notes = []
-    if found.left_out:
-        notes.append(f"Left out, as they hold strings or an unknown type: {listing(found.left_out)}.")
-    return Contents(
-        "onnx",
-        found.weights(),
-        [source.shown_as, *found.reader.side_files],
-        writer=f"{model.text(pb.Model.PRODUCER)} {model.text(pb.Model.PRODUCER_VERSION)}".strip() or None,
-        metadata=_metadata(model, graph, found),
-        notes=notes,
-    )
-
-
-def _is_onnx(source: Source) -> bool:
-    """There is no magic number: a model starts with its IR version, and only short texts precede its graph."""
+def matches(source: Source) -> bool:
+    """Whether it starts as a model does: with its IR version, and only short texts before its graph."""
     if source.head[:1] != b"\x08":
         return False
     last = 0
@@ -63,6 +41,26 @@ def _is_onnx(source: Source) -> bool:
     except UnreadableError:
         pass
     return last >= pb.Model.PRODUCER
+
+
+def read(source: Source) -> Contents:
+    model = Wire(source, "the ONNX model").root()
+    needs_opsets = model.integer(pb.Model.IR_VERSION) >= _FIRST_IR_WITH_OPSETS
+    if pb.Model.GRAPH not in model or (needs_opsets and pb.Model.OPSETS not in model):
+        raise truncated("the ONNX model")
+    graph, found = model.message(pb.Model.GRAPH), _Findings(TensorReader(source))
+    found.search(graph)
+    notes = []
+    if found.left_out:
+        notes.append(f"Left out, as they hold strings or an unknown type: {listing(found.left_out)}.")
+    return Contents(
+        "onnx",
+        found.weights(),
+        [source.shown_as, *found.reader.side_files],
+        writer=f"{model.text(pb.Model.PRODUCER)} {model.text(pb.Model.PRODUCER_VERSION)}".strip() or None,
+        metadata=_metadata(model, graph, found),
+        notes=notes,
+    )
 
 
 class _Findings:

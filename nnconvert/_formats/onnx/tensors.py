@@ -8,7 +8,6 @@ from nnconvert import _limits
 from nnconvert._errors import damaged
 from nnconvert._formats.foreign import refuse_failed_download
 from nnconvert._formats.parsing import onnx_fields as pb
-from nnconvert._formats.parsing.neighbours import neighbour
 from nnconvert._formats.parsing.wire import Message
 from nnconvert._formats.pytorch.sparse import sparse_tensor
 from nnconvert._model.dtype import BY_ONNX, INT64, DType
@@ -107,9 +106,8 @@ class TensorReader:
 
     def _side_file(self, location: str) -> Source | None:
         with suppress(OSError):  # a name too long for this system
-            path = neighbour(self._source.shown_as.parent, location)
-            if path.is_file():
-                source = Source(path)
+            source = self._source.sibling(location)
+            if source.is_file():
                 refuse_failed_download(source)
                 return source
         return None

@@ -1,9 +1,9 @@
 """Every container that PyTorch has written, and plain pickles."""
 
 import re
-from pathlib import Path
 
 from nnconvert._errors import damaged
+from nnconvert._formats import safetensors
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.source import Source
 
@@ -14,11 +14,28 @@ _LEGACY = re.compile(rb"\x80.(\x95.{8})?\x8a\n" + _MAGIC + rb"|L1195470371460388
 _LEGACY_AS_TEXT = re.compile(rb"\x80.(\x95.{8})?\x8a\r\n?" + _MAGIC, re.DOTALL)
 # Protocols 0 and 1 have no mark, so only their usual openings are known: a dict, a list or a class.
 _PICKLE = re.compile(rb"\x80[\x02-\x05]|\(+[dl]p[01]\r?\n|\(*[}\]]q[\0\1]|\(*c[\w.]+\r?\n\w+\r?\n[pq]")
+_ZIP_MAGIC = b"PK\x03\x04"
 _TAR_MARK_AT = 257
 
 
-def read(source: Source) -> Contents | None:
-    if source.head.startswith(b"PK\x03\x04"):
+def matches(source: Source) -> bool:
+    if safetensors.matches(source):  # its header's length can spell any of these marks
+        return False
+    if source.head.startswith(_ZIP_MAGIC):
+        from nnconvert._formats.pytorch.containers import is_zipped_archive
+
+        return is_zipped_archive(source)
+    if any(start.match(source.head) for start in (_LEGACY, _LEGACY_AS_TEXT, _PICKLE)):
+        return True
+    if source.head.startswith(b"ustar", _TAR_MARK_AT):
+        from nnconvert._formats.pytorch.tar import find_members
+
+        return bool(find_members(source))
+    return False
+
+
+def read(source: Source) -> Contents:
+    if source.head.startswith(_ZIP_MAGIC):
         from nnconvert._formats.pytorch.containers import read_zipped
 
         return read_zipped(source)
@@ -32,15 +49,6 @@ def read(source: Source) -> Contents | None:
         from nnconvert._formats.pytorch.containers import read_pickle
 
         return read_pickle(source)
-    if source.head.startswith(b"ustar", _TAR_MARK_AT):
-        from nnconvert._formats.pytorch.tar import read_tar
+    from nnconvert._formats.pytorch.tar import read_tar
 
-        return read_tar(source)
-    return None
-
-
-def read_folder(path: Path) -> Contents | None:
-    """An unzipped archive or a distributed checkpoint; None for any other folder."""
-    from nnconvert._formats.pytorch.containers import read_directory
-
-    return read_directory(path)
+    return read_tar(source)

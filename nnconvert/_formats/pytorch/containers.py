@@ -1,10 +1,9 @@
 """Tells the kinds of archive apart, whether they come as a zip, as a folder or as one file of that folder."""
 
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 from nnconvert._errors import UnreadableError, UnsupportedError, UsageError
-from nnconvert._formats.parsing.neighbours import neighbour
 from nnconvert._formats.parsing.zip_archive import read_zip
 from nnconvert._formats.pytorch.archive import MAIN_RECORDS, Archive
 from nnconvert._formats.pytorch.stream import file_stream
@@ -20,42 +19,48 @@ _RECORD_PATTERNS = (
 )
 
 
-def read_zipped(source: Source) -> Contents | None:
-    if source.shown_as.suffix == ".distcp":  # many zips in a row, and nothing to tell them by
+def is_zipped_archive(source: Source) -> bool:
+    if source.name.endswith(".distcp"):  # many zips in a row, and nothing to tell them by
         raise UsageError("this is one shard of a distributed checkpoint. Name its folder instead.")
     members = read_zip(source) or {}
     if any(name.endswith("/.data/extern_modules") for name in members):
         raise UnsupportedError("this is a torch.package archive. Load it with PackageImporter, and save a state dict.")
-    return _read_archive(Archive.of_zip(source, members))
+    return _reader_for(Archive.of_zip(source, members)) is not None
 
 
-def read_directory(folder: Path) -> Contents | None:
+def read_zipped(source: Source) -> Contents:
+    archive = Archive.of_zip(source, read_zip(source) or {})
+    return (_reader_for(archive) or _read_saved)(archive)
+
+
+def read_directory(folder: Source) -> Contents | None:
+    """What an unzipped archive or a distributed checkpoint holds; None for any other folder."""
     if (folder / _DISTRIBUTED_INDEX).is_file():
-        return read_pickle(Source(neighbour(folder, _DISTRIBUTED_INDEX)))
-    if any(folder.glob("*.distcp")):
+        return read_pickle(folder.child(_DISTRIBUTED_INDEX))
+    if folder.find("*.distcp"):
         raise UnreadableError(
             f"this distributed checkpoint's hidden file {_DISTRIBUTED_INDEX} is missing. Copy the folder with it."
         )
     return _read_unzipped(folder)
 
 
-def _read_unzipped(folder: Path) -> Contents | None:
+def _read_unzipped(folder: Source) -> Contents | None:
     """Looks only where records lie: a data.pkl and a data folder may as well be someone's data set."""
     main = next((name for name in MAIN_RECORDS if (folder / name).is_file()), None)
     if main is None or not any((folder / name).is_file() for name in ("version", ".data/version", "data/0")):
         return None
-    paths = sorted(path for pattern in _RECORD_PATTERNS for path in folder.glob(pattern) if path.is_file())
-    names = [main, *(path.relative_to(folder).as_posix() for path in paths)]
-    sources = {name: Source(neighbour(folder, name)) for name in names}
-    records = {name: FileStorage(source, 0, source.size) for name, source in sources.items()}
-    contents = _read_archive(Archive(sources[main], records))
-    if contents:
-        contents.files = [source.path for source in sources.values()]
+    names = sorted(name for pattern in _RECORD_PATTERNS for name in folder.find(pattern))
+    sources = {name: folder.child(name) for name in (main, *names)}
+    archive = Archive(sources[main], {name: FileStorage(source, 0, source.size) for name, source in sources.items()})
+    if (read := _reader_for(archive)) is None:
+        return None
+    contents = read(archive)
+    contents.files = [source.path for source in sources.values()]
     return contents
 
 
-def read_pickle(source: Source, start: int = 0) -> Contents | None:
-    if source.path.name == "data.pkl" and (unzipped := _read_unzipped(source.path.parent)):
+def read_pickle(source: Source, start: int = 0) -> Contents:
+    if source.path.name == "data.pkl" and (unzipped := _read_unzipped(source.parent)):
         return unzipped
     archive = Archive(source, {})  # a data.pkl on its own can still be listed
     with file_stream(archive.objects, source) as stream:
@@ -70,20 +75,24 @@ def read_pickle(source: Source, start: int = 0) -> Contents | None:
     return contents
 
 
-def _read_archive(archive: Archive) -> Contents | None:
+def _reader_for(archive: Archive) -> Callable[[Archive], Contents] | None:
     records = archive.records
     if "archive_format" in records or "serialized_exported_program.json" in records:
         from nnconvert._formats.pytorch.exported import read_exported
 
-        return read_exported(archive)
+        return read_exported
     if "model.json" in records and "version" in records:
         from nnconvert._formats.pytorch.script_json import read_script_json
 
-        return read_script_json(archive)
+        return read_script_json
     if "constants.pkl" in records:
         from nnconvert._formats.pytorch.script import read_script
 
-        return read_script(archive)
+        return read_script
     if "data.pkl" in records and any(name.startswith(("data/", "version", ".data/")) for name in records):
-        return archive.objects.contents("pytorch-zip", archive.unpickle(), archive.writer)
+        return _read_saved
     return None
+
+
+def _read_saved(archive: Archive) -> Contents:
+    return archive.objects.contents("pytorch-zip", archive.unpickle(), archive.writer)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError, UnsupportedError, blaming, damaged
 from nnconvert._formats.foreign import refuse_failed_download
-from nnconvert._formats.parsing.neighbours import neighbour
 from nnconvert._formats.parsing.zip_archive import LOCAL_MAGIC
 from nnconvert._formats.pytorch.archive import Archive
 from nnconvert._formats.pytorch.objects import Objects
@@ -65,10 +64,9 @@ def _range(index: Source, info: dict[str, Any], shards: dict[str, Source]) -> _R
     if not isinstance(name, str) or type(start) is not int or type(length) is not int:
         raise damaged("a piece's place is not a file name and a range")
     if name not in shards:
-        path = neighbour(index.path.parent, name)
-        if not path.is_file():
+        shards[name] = index.sibling(name)
+        if not shards[name].is_file():
             raise UnreadableError(f"its shard {name} is missing. Copy every rank's files into the folder.")
-        shards[name] = Source(path, index.shown_as.parent / name)
         refuse_failed_download(shards[name])
         if not shards[name].head.startswith(LOCAL_MAGIC) and shards[name].size:
             raise UnreadableError(

@@ -42,5 +42,5 @@ class Stream:
 @contextmanager
 def file_stream(builder: Builder, source: Source) -> Iterator[Stream]:
     """A pickle does not say how long it is, and a map reads only the pages that are touched."""
-    with source.open() as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+    with source.mapped() as data:
         yield Stream(builder, data)

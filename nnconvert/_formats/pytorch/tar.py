@@ -16,10 +16,8 @@ from nnconvert._model.tensor import Tensor
 _MEMBERS = {"sys_info", "pickle", "tensors", "storages"}
 
 
-def read_tar(source: Source) -> Contents | None:
-    ranges = _find_members(source)
-    if not ranges:
-        return None
+def read_tar(source: Source) -> Contents:
+    ranges = find_members(source)
     objects = Objects(source, load_from_bytes)
     with file_stream(objects, source) as stream:
         stream.move_to(*ranges["storages"])
@@ -32,8 +30,8 @@ def read_tar(source: Source) -> Contents | None:
     return objects.contents("pytorch-tar", root, "PyTorch 0.1")
 
 
-def _find_members(source: Source) -> dict[str, tuple[int, int]]:
-    """Empty for any other tar."""
+def find_members(source: Source) -> dict[str, tuple[int, int]]:
+    """Each member's start and length; nothing for any other tar."""
     ranges: dict[str, tuple[int, int]] = {}
     try:
         with source.open() as file, tarfile.open(fileobj=file, mode="r:") as tar:

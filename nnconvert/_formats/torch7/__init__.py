@@ -18,9 +18,11 @@ def is_text(source: Source) -> bool:
     return bool(_TEXT_START.match(source.head))
 
 
-def read(source: Source) -> Contents | None:
-    if not (is_text(source) or _BINARY_START.match(source.head)):
-        return None
+def matches(source: Source) -> bool:
+    return is_text(source) or bool(_BINARY_START.match(source.head))
+
+
+def read(source: Source) -> Contents:
     from nnconvert._formats.torch7.modules import build_tree
     from nnconvert._formats.torch7.objects import parse_binary, parse_text
 
