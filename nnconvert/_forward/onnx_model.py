@@ -62,9 +62,9 @@ def from_layers(checkpoint: Checkpoint, shapes: Sequence[Shape] | None, opset: i
 
 def from_onnx(checkpoint: Checkpoint, shapes: Sequence[Shape] | None) -> Draft:
     """The same graph, with its weights gathered in one file."""
-    from nnconvert._formats.onnx.proto import read_proto
+    from nnconvert._formats.onnx.proto import read_model
 
-    proto, weights = read_proto(checkpoint.contents.main_file, checkpoint.contents.root)
+    proto, weights = read_model(checkpoint)
     return at_shapes(from_proto(proto, weights, checkpoint.contents.metadata["opset"] or 1), shapes)
 
 

@@ -44,7 +44,7 @@ def runnable_onnx(
         path = Path(folder, "model.onnx")
         with blaming(checkpoint.path):
             draft = draft_for(checkpoint, code, input_shapes, usage)
-            if is_repacked(checkpoint, code) and not expose_layers:
+            if is_repacked(checkpoint, code) and not (expose_layers or checkpoint.is_changed):
                 path = checkpoint.contents.main_file
             else:
                 _write_temporary(path, draft)

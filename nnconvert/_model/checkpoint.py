@@ -1,11 +1,12 @@
 """What a reader finds in a file, and the weights that were chosen from it."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from nnconvert._model.module import Module, is_running_statistic, join, tree_from_names
+from nnconvert._model.module import Module, is_running_statistic, join, tree_from_names, tree_with_tensors
 from nnconvert._model.source import Source
 from nnconvert._model.tensor import Tensor
 
@@ -40,6 +41,7 @@ class Checkpoint:
     stored_module: Module | None  # None for a bare state dict
     part: str | None = None  # the sub-module that it was narrowed to; names are relative to it
     others: dict[str, int] = field(default_factory=dict)  # keys that were left, with their tensor counts
+    file_tensors: dict[str, Tensor] | None = None  # `tensors` as they were read, once `with_tensors` has set others
 
     def __repr__(self) -> str:
         return f"Checkpoint({str(self.path)!r}, {self.format}, {len(self.tensors)} tensors)"
@@ -47,6 +49,22 @@ class Checkpoint:
     @property
     def format(self) -> str:
         return self.contents.format
+
+    @property
+    def is_changed(self) -> bool:
+        """True if `tensors` are no longer the file's, so that whatever loads the file itself would get others."""
+        return self.file_tensors is not None and self.file_tensors != self.tensors
+
+    def with_tensors(self, tensors: Mapping[str, Tensor]) -> "Checkpoint":
+        """A checkpoint with `tensors` in place of all of these, in its module tree too.
+
+        Under other names, or with more or fewer, they no longer fit the stored layers, and become a bare state dict.
+        """
+        tree = None
+        if self.stored_module and tensors.keys() == self.tensors.keys():
+            tree = tree_with_tensors(self.stored_module, tensors)
+        as_read = self.tensors if self.file_tensors is None else self.file_tensors
+        return replace(self, tensors=dict(tensors), stored_module=tree, file_tensors=as_read)
 
     @cached_property
     def module(self) -> Module:

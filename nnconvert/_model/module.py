@@ -1,7 +1,7 @@
 """A model's structure, as it was stored: what each class means is left to the frontends."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from nnconvert import _limits
@@ -79,6 +79,28 @@ def tree_from_names(tensors: dict[str, Tensor]) -> Module:
         module = module_at(path)
         (module.buffers if leaf in RUNNING_STATISTICS else module.parameters)[leaf if path else name] = tensor
     return modules[""]
+
+
+def tree_with_tensors(top: Module, tensors: Mapping[str, Tensor]) -> Module:
+    """A tree like `top` that holds `tensors`. A shared module stays one, unless its places get different tensors."""
+    made: dict[Hashable, Module] = {}
+
+    def rebuilt(path: str, module: Module) -> Module:
+        old = module.own_tensors()
+        new = {leaf: tensors.get(join(path, leaf), tensor) for leaf, tensor in old.items()}
+        children = {step: rebuilt(join(path, step), child) for step, child in module.children.items()}
+        if new == old and children == module.children:
+            return module  # others may refer to it, as an unpooling layer does to its pooling
+        successors = {id(old[leaf]): new[leaf] for leaf in old}
+        attributes = {  # these may hold the same tensors again, as an LSTM's `_flat_weights` does
+            name: [successors.get(id(x), x) for x in value] if type(value) is list else successors.get(id(value), value)
+            for name, value in module.attributes.items()
+        }
+        parameters, buffers = ({leaf: new[leaf] for leaf in table} for table in (module.parameters, module.buffers))
+        result = replace(module, parameters=parameters, buffers=buffers, children=children, attributes=attributes)
+        return made.setdefault((module, *(tensor.place for tensor in new.values()), *children.values()), result)
+
+    return rebuilt("", top)
 
 
 def is_running_statistic(name: str) -> bool:

@@ -2,9 +2,8 @@
 
 import json
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from nnconvert import _limits
@@ -16,7 +15,7 @@ from nnconvert._model.dtype import DType
 from nnconvert._model.tensor import Tensor, find_ties
 from nnconvert._progress import Meter, Progress
 from nnconvert._weights.overflows import Overflows
-from nnconvert._weights.rename import leftover_prefix, new_names
+from nnconvert._weights.rename import leftover_prefix, rename_weights
 from nnconvert._wording import listing
 
 Tensors = dict[str, Tensor]
@@ -50,12 +49,14 @@ def export_weights(
     tensors = _writable(checkpoint, options, notes)
     stored = {id(tensor.storage): tensor.storage.nbytes for tensor in tensors.values() if tensor.storage}
     _limits.EXPANDED_BYTES.check(sum(tensor.nbytes for tensor in tensors.values()) - sum(stored.values()))
-    names = new_names(tensors, options.strip_prefix, options.rename, notes)
-    tensors = {names[name]: tensor for name, tensor in tensors.items()}
-    notes += leftover_prefix(tensors)
+    checkpoint = rename_weights(checkpoint.with_tensors(tensors), options.strip_prefix, options.rename, notes)
+    notes += leftover_prefix(checkpoint.tensors)
     if options.dtype:
-        tensors = _cast(tensors, options.dtype, overflows)
+        from nnconvert._weights.cast import cast_weights
 
+        checkpoint = cast_weights(checkpoint, options.dtype, overflows)
+
+    tensors = checkpoint.tensors
     shards = _split(tensors, out, options.max_shard_bytes)
     meter = Meter(progress, sum(tensor.nbytes for tensor in tensors.values()))
     with staged_folder(out.parent, force=force, inputs=checkpoint.contents.files) as stage:
@@ -111,16 +112,6 @@ def _writable(checkpoint: Checkpoint, options: WeightOptions, notes: list[str]) 
         notes.append(f"left out: {listing([f'{name} (tied to {owner})' for name, owner in ties.items()], 3)}")
         return {name: tensor for name, tensor in tensors.items() if name not in ties}
     return tensors
-
-
-def _cast(tensors: Tensors, dtype: DType, overflows: Overflows) -> Tensors:
-    from nnconvert._model.cast import cast
-
-    results: dict[Hashable, Tensor] = {}  # by place, so that ties survive
-    for name, tensor in tensors.items():
-        is_real = tensor.dtype.kind in ("float", "quantized")
-        results.setdefault(tensor.place, cast(tensor, dtype, partial(overflows.add, name)) if is_real else tensor)
-    return {name: results[tensor.place] for name, tensor in tensors.items()}
 
 
 def _split(tensors: Tensors, out: Path, most_bytes: int | None) -> dict[str, Tensors]:

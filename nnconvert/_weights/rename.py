@@ -5,7 +5,15 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 
 from nnconvert._errors import UsageError
+from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.names import wrapper_prefix
+
+
+def rename_weights(
+    checkpoint: Checkpoint, strip_prefix: Iterable[str], rename: Mapping[str, str], notes: list[str]
+) -> Checkpoint:
+    names = new_names(checkpoint.tensors, strip_prefix, rename, notes)
+    return checkpoint.with_tensors({names[name]: tensor for name, tensor in checkpoint.tensors.items()})
 
 
 def new_names(

@@ -15,6 +15,7 @@ from nnconvert._formats.parsing.wire import Message, Span, Wire, field_header, f
 from nnconvert._formats.write.onnx import write_with_weights
 from nnconvert._formats.write.stream import Track
 from nnconvert._model.arrays import from_array
+from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import BY_ONNX
 from nnconvert._model.graph import Port
 from nnconvert._model.source import Source
@@ -22,6 +23,25 @@ from nnconvert._model.tensor import Tensor
 
 # Where torch's exporters record stack traces, which name the author's files.
 _SOURCE_MARKS = ("pkg.torch.", "pkg.onnxscript.")
+_TYPED_FIELDS = ("float_data", "double_data", "int32_data", "int64_data", "uint64_data")
+
+
+def read_model(checkpoint: Checkpoint) -> tuple[onnx.ModelProto, dict[str, Tensor]]:
+    """As `read_proto`, with the checkpoint's own values wherever `with_tensors` has changed them."""
+    stored: dict[str, Tensor] = checkpoint.contents.root
+    model, weights = read_proto(checkpoint.contents.main_file, stored)
+    old, new = checkpoint.file_tensors or checkpoint.tensors, checkpoint.tensors
+    if old.keys() != new.keys() or any((t.dtype, t.shape) != (new[n].dtype, new[n].shape) for n, t in old.items()):
+        raise UnsupportedError("an ONNX graph takes new tensors only with the names, shapes and dtypes of its own.")
+    successors = {tensor: new[name] for name, tensor in old.items() if new[name] is not tensor}
+    pending = {name: successors[tensor] for name, tensor in stored.items() if tensor in successors}
+    weights = {name: pending.pop(name, tensor) for name, tensor in weights.items()}
+    for name, tensor in named_tensors(model):
+        if name in pending and f"{name}#2" not in stored:
+            set_values(tensor, pending.pop(name))
+    if pending:
+        raise UnsupportedError(f"{next(iter(pending))} is sparse, or two branches use its name. It cannot be changed.")
+    return model, weights
 
 
 def read_proto(path: Path, tensors: Mapping[str, Tensor]) -> tuple[onnx.ModelProto, dict[str, Tensor]]:
@@ -85,6 +105,32 @@ def node_outputs(model: onnx.ModelProto) -> dict[str, tuple[str, ...]]:
         if node.op_type != "Constant" and (outputs := tuple(filter(None, node.output))):
             found[node.name if node.name and node.name not in found else outputs[0]] = outputs
     return found
+
+
+def set_values(stored: onnx.TensorProto, values: Tensor) -> None:
+    for field in _TYPED_FIELDS:
+        stored.ClearField(field)
+    stored.raw_data = bytes(values.read())
+
+
+def named_tensors(model: onnx.ModelProto) -> Iterator[tuple[str, onnx.TensorProto]]:
+    """The initializers and the constants, those in branches and functions too."""
+    yield from _graph_tensors(model.graph)
+    yield from (found for function in model.functions for node in function.node for found in _node_tensors(node))
+
+
+def _graph_tensors(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProto]]:
+    yield from ((tensor.name, tensor) for tensor in graph.initializer)
+    for node in graph.node:
+        yield from _node_tensors(node)
+
+
+def _node_tensors(node: onnx.NodeProto) -> Iterator[tuple[str, onnx.TensorProto]]:
+    for attribute in node.attribute:
+        if attribute.HasField("t"):
+            yield node.output[0] if node.output else "", attribute.t
+        for graph in (attribute.g, *attribute.graphs):
+            yield from _graph_tensors(graph)
 
 
 def _without(source: Source, message: Span, left_out: Iterable[Span]) -> bytes:

@@ -23,6 +23,8 @@ _WAY_OUT = "Add --safetensors or --pth to write just the weights, under its name
 def check_patchable(checkpoint: Checkpoint) -> None:
     if checkpoint.format.removesuffix("-shards") not in _PATCHABLE:
         raise UnsupportedError(f"nnconvert cannot put new weights into a {checkpoint.format} file. {_WAY_OUT}")
+    if checkpoint.is_changed:
+        raise UnsupportedError(f"its tensors are no longer those in its file, so that cannot be patched. {_WAY_OUT}")
     if checkpoint.contents.unpacked:
         raise UnsupportedError("the model is inside an archive. Unpack it, or add --safetensors or --pth.")
 
