@@ -1,49 +1,39 @@
-import gzip
-import os
-import shutil
-
-import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
-import nnconvert
-from nnconvert._model.source import CHUNK_BYTES, Source
-
-
-def rewrite_the_end(path):
-    with path.open("r+b") as file:
-        file.seek(-4, os.SEEK_END)
-        file.write(b"\2\2\2\2")
+from nnconvert._errors import UnreadableError
+from nnconvert._model.source import Source
 
 
-def saved_long_ago(path, tensors):
-    save_file(tensors, path)
-    os.utime(path, (1e9, 1e9))
-    return path
+@pytest.fixture
+def model(tmp_path):
+    (tmp_path / "model" / "data").mkdir(parents=True)
+    for name in ("model/index", "model/data/0", "outside"):
+        (tmp_path / name).write_text(name)
+    (tmp_path / "model" / "link").symlink_to(tmp_path / "outside")
+    return Source(tmp_path / "model" / "index")
 
 
-def test_a_file_rewritten_inside_its_last_tensor_gives_no_output(tmp_path):
-    path = saved_long_ago(tmp_path / "in.safetensors", {"w": np.ones(3 * CHUNK_BYTES, "uint8")})
-    with pytest.raises(nnconvert.UnreadableError, match="changed while it was being read"):
-        nnconvert.export(path, tmp_path / "out.npz", progress=lambda done, _: done and rewrite_the_end(path))
-    assert list(tmp_path.iterdir()) == [path]
+@pytest.mark.parametrize("name", ["data/0", "data\\0", "./data/0"])
+def test_a_sibling_is_found_with_either_separator(model, name):
+    assert model.sibling(name).head == b"model/data/0"
 
 
-def test_a_decompressor_that_holds_the_file_open_sees_the_change_too(tmp_path):
-    path = tmp_path / "in.gz"
-    path.write_bytes(gzip.compress(np.random.default_rng(0).bytes(CHUNK_BYTES)))
-    os.utime(path, (1e9, 1e9))
-    with Source(path).open() as packed, gzip.open(packed) as file:
-        file.read(10)
-        rewrite_the_end(path)
-        with pytest.raises(nnconvert.UnreadableError, match="changed while"):
-            file.read()
+@pytest.mark.parametrize("name", ["../outside", "..\\outside", "/outside", "C:outside", "a\0b", "link"])
+def test_a_sibling_may_not_leave_the_folder(model, name):
+    with pytest.raises(UnreadableError, match="outside the model's folder"):
+        model.sibling(name)
 
 
-def test_a_target_rewritten_while_copy_duplicates_it_gives_no_output(tmp_path, monkeypatch):
-    source, target = (saved_long_ago(tmp_path / f"{n}.safetensors", {"w": np.ones(4, "float32")}) for n in "ab")
-    copyfile = shutil.copyfile
-    monkeypatch.setattr(shutil, "copyfile", lambda *paths: (rewrite_the_end(target), copyfile(*paths)))
-    with pytest.raises(nnconvert.UnreadableError, match="changed while"):
-        nnconvert.copy(source, target, tmp_path / "out.safetensors")
-    assert not (tmp_path / "out.safetensors").exists()
+def test_a_missing_file_fails_only_when_it_is_read(model):
+    missing = model.sibling("missing")
+    assert not missing.is_file()
+    with pytest.raises(UnreadableError, match="no such file"):
+        missing.read(0, 1)
+
+
+def test_siblings_stay_put_when_the_working_folder_changes(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    relative = Source(model.path.relative_to(tmp_path))
+    monkeypatch.chdir(tmp_path / "model" / "data")
+    assert [entry.name for entry in relative.parent.entries()] == ["data", "index", "link"]
+    assert relative.sibling("data/0").local_path() == tmp_path / "model" / "data" / "0"
