@@ -66,7 +66,7 @@ class _Tree:
     def __init__(self, inspection: Inspection) -> None:
         self._modules = {module.name: module for module in inspection.modules}
         self._tensors = {tensor.name: tensor for tensor in inspection.tensors}
-        self._is_unordered = inspection.format.startswith("safetensors")
+        self._keeps_order = inspection._keeps_order
         self._kinds: dict[object, int] = {}
         self._kind = cache(self._kind_of)
 
@@ -88,7 +88,7 @@ class _Tree:
 
     def _children(self, module: ModuleInfo) -> list[str]:
         """Stored order, but where that means nothing, by name, with 2 before 10."""
-        if self._is_unordered:
+        if not self._keeps_order:
             return naturally_sorted(module.children)
         return module.children if module.type else in_model_order(module.children)
 

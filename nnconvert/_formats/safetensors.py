@@ -47,7 +47,9 @@ def read(source: Source) -> Contents:
         position += tensors[name].nbytes
     if position < source.size:
         raise damaged(f"{source.size - position:,} bytes follow its last tensor")
-    return Contents("safetensors", tensors, [source.shown_as], metadata=dict(metadata))
+    contents = Contents("safetensors", tensors, [source.shown_as], metadata=dict(metadata), keeps_order=False)
+    contents.portable_metadata = {key: text for key, text in contents.metadata.items() if isinstance(text, str)}
+    return contents
 
 
 def _tensor(source: Source, name: str, entry: dict[str, Any], position: int) -> Tensor:

@@ -1,6 +1,7 @@
 """A Hugging Face shard index: JSON whose `weight_map` gives each tensor's file."""
 
 import json
+from dataclasses import replace
 from functools import lru_cache
 
 from nnconvert import _limits
@@ -41,12 +42,11 @@ def read(source: Source, read_file: ReadFile) -> Contents:
     notes = [f"{path.name}: {note}" for path, shard in by_path.items() for note in shard.notes]
     if unlisted:
         notes.append(f"the shards also hold {listing(unlisted)}, which the index does not list; left out")
-    return Contents(
-        f"{shards[0].format}-shards",
-        tensors,
-        [source.shown_as, *by_path],
-        shards[0].writer,
-        metadata=shards[0].metadata,
+    return replace(
+        shards[0],
+        format=f"{shards[0].format}-shards",
+        root=tensors,
+        files=[source.shown_as, *by_path],
         references=list(dict.fromkeys(name for shard in shards for name in shard.references)),
         notes=notes,
     )

@@ -76,5 +76,9 @@ def supported_layers() -> dict[str, list[str]]:
     return {framework: sorted(_frontend(framework).CLASS_NAMES) for framework in _FRAMEWORKS}
 
 
+def find_frontend(module: Module) -> Frontend | None:
+    return None if module.framework in _WITHOUT_LAYERS else _frontend(module.framework)
+
+
 def _frontend(framework: str | None) -> Frontend:
     return cast(Frontend, import_module(f"nnconvert._frontends.{framework}"))

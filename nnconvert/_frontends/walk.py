@@ -10,7 +10,7 @@ A frontend is a module of this package, named in `lower.py`, with three names:
 `check_supported` has passed before `lower_module` is called. Data is a Value, or a tuple of Data for a table; a model's
 several inputs arrive as one. A container calls `walk.run` for each child. A module that runs no child is recorded as
 a Layer; a container that also computes something, such as joining its branches, calls `walk.record` for that part.
-Frameworks whose layers work in place use `walk.memory` and `walk.outputs`.
+Frameworks whose layers work in place use `walk.memory` and `walk.outputs`. `facts.py` lists the optional names.
 """
 
 from collections.abc import Callable

@@ -19,15 +19,15 @@ _BOOKKEEPING_WORDS = {"random", "callbacks", "loops", "criterion", "loss", "loss
 _STATE_DICT, _MODEL, _OTHER, _AVERAGE = range(4)
 
 
-def find_model(top: Holder) -> tuple[Holder, list[Holder]]:
+def find_model(top: Holder, has_state_dicts: bool) -> tuple[Holder, list[Holder]]:
     """The model, and what inside it is no part of it."""
     if _is_training_state(top):
         return top, top.inner
-    model = _only(_candidates(top))
+    model = _only(_candidates(top, has_state_dicts))
     return model, [inner for inner in model.inner if _is_foreign_to(model, inner)]
 
 
-def _candidates(holder: Holder) -> list[Holder]:
+def _candidates(holder: Holder, has_state_dicts: bool) -> list[Holder]:
     """The likeliest sets of weights at or below `holder`: one, or several that tie."""
     groups = [h for h in holder.inner if not h.is_entry and not _is_training_state(h)]
     if not groups or _is_state_dict(holder, groups):
@@ -35,7 +35,7 @@ def _candidates(holder: Holder) -> list[Holder]:
     only_wraps = len(groups) == 1 and not any(h.is_entry for h in holder.inner) and _rank(holder) > _MODEL
     if not only_wraps and not any(_rank(h) <= _MODEL or _is_layer(h) for g in groups for h in g.descendants()):
         return [holder]  # nested dicts of arrays, one for each layer
-    tied = _likeliest(groups)
+    tied = _likeliest(groups, has_state_dicts)
     if _rank(holder) > _MODEL or holder.place.step == "state":
         return tied
     parts = [h for h in holder.inner if not _is_foreign_to(holder, h)]
@@ -43,9 +43,13 @@ def _candidates(holder: Holder) -> list[Holder]:
     return tied if len(tied) == 1 and stands_out else [holder]  # a model that was saved in parts
 
 
-def _likeliest(groups: list[Holder]) -> list[Holder]:
+def _likeliest(groups: list[Holder], has_state_dicts: bool) -> list[Holder]:
     """A value that was saved under several keys counts once, under the first."""
-    doubts = {candidate: _doubt(group, candidate) for group in groups for candidate in _candidates(group)}
+    doubts = {
+        candidate: (not has_state_dicts and not isinstance(candidate.place.value, Module), *_doubt(group, candidate))
+        for group in groups
+        for candidate in _candidates(group, has_state_dicts)
+    }
     least = min(doubts.values())
     by_value: dict[int, Holder] = {}
     for candidate, doubt in doubts.items():
@@ -66,9 +70,8 @@ def _doubt(group: Holder, candidate: Holder) -> tuple[int, ...]:
     value = candidate.place.value
     is_sure = _is_surely_a_model(candidate) or "weight" in members(value)
     is_named = min(_rank(group), _rank(candidate)) <= _MODEL
-    is_torch7_net = isinstance(value, Module) and value.framework == "torch7"  # tables beside it are optim's
     is_average = bool(_words(candidate.place.key) & _AVERAGE_WORDS)
-    return not is_torch7_net, not (is_sure or is_named), is_average, not is_sure, _rank(group), _rank(candidate)
+    return not (is_sure or is_named), is_average, not is_sure, _rank(group), _rank(candidate)
 
 
 def _only(candidates: list[Holder]) -> Holder:

@@ -1,14 +1,25 @@
 """What a reader finds in a file, and the weights that were chosen from it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nnconvert._model.module import Module, is_running_statistic, join, tree_from_names, tree_with_tensors
 from nnconvert._model.source import Source
 from nnconvert._model.tensor import Tensor
+
+if TYPE_CHECKING:
+    from nnconvert._model.rates import Rates
+
+
+class TensorUses(NamedTuple):
+    """What a file with no module tree tells about its tensors, by name."""
+
+    transposed: dict[str, bool]  # whether a layer's matrix is stored as [in, out]
+    implied_names: dict[str, str]  # for a name that is not torch.nn's, the one that it would have there
+    settings: set[str]  # what only configures an operator
 
 
 @dataclass(eq=False, repr=False)
@@ -23,6 +34,15 @@ class Contents:
     references: list[str] = field(default_factory=list)  # the classes and functions that it names
     notes: list[str] = field(default_factory=list)
     unpacked: Source | None = None  # the temporary copy, where the main file is an archive around the model
+
+    # What the reader states about its format, so that no command has to ask which one it is.
+    keeps_order: bool = True  # false where the format does not keep the tensors in the model's order
+    has_state_dicts: bool = True  # false where a model is always a Module, so that tables beside one are training state
+    is_exported_graph: bool = False  # an exporter made up names, listed constants as weights, and may have folded norms
+    portable_metadata: dict[str, str] = field(default_factory=dict)  # what a weight writer may carry on
+    read_uses: Callable[["Checkpoint"], TensorUses] | None = None
+    read_rates: Callable[["Checkpoint"], list["Rates"]] | None = None  # of two scales for a tensor, the later holds
+    why_no_rates: str = "the file holds no optimizer, so it does not record learning rates"
 
     @property
     def main_file(self) -> Path:

@@ -25,7 +25,7 @@ def select(path: Path, contents: Contents, key: str | None, all_tensors: bool) -
     elif key is not None:
         chosen = _find(top, key)
     else:
-        chosen, skipped = find_model(top)
+        chosen, skipped = find_model(top, contents.has_state_dicts)
     value = chosen.place.value
     left = {h.place.key: count for h in [*_beside(top, chosen), *skipped] if (count := h.count_tensors())}
     tensors = _named_tensors(chosen, frozenset(skipped))

@@ -77,8 +77,7 @@ def write_weights(path: Path, to: str, tensors: Tensors, origin: Checkpoint, tra
     if to == "safetensors":
         from nnconvert._formats.write.safetensors import write_safetensors
 
-        metadata = origin.contents.metadata if origin.format.startswith("safetensors") else {}
-        write_safetensors(path, tensors, {key: text for key, text in metadata.items() if isinstance(text, str)}, track)
+        write_safetensors(path, tensors, origin.contents.portable_metadata, track)
     elif to == "pth":
         from nnconvert._formats.write.pth import write_pth
 

@@ -125,7 +125,7 @@ def as_checkpoint(model):
         name: Tensor(BY_NAME[str(t.dtype).removeprefix("torch.")], tuple(t.shape), ComputedStorage(t.nbytes, list))
         for name, t in sorted(model.state_dict().items())
     }
-    return Checkpoint(Path("model"), Contents("safetensors", tensors, []), None, tensors, None)
+    return Checkpoint(Path("model"), Contents("safetensors", tensors, [], keeps_order=False), None, tensors, None)
 
 
 def main():

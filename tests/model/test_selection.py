@@ -27,8 +27,8 @@ def optimizer():
     return {"state": {n: weights(["exp_avg", "exp_avg_sq"]) for n in range(2)}, "param_groups": [{"lr": 0.1}]}
 
 
-def net(framework=None):
-    return Module("Net", framework, children={"fc": Module("Linear", parameters=weights(["weight", "bias"]))})
+def net():
+    return Module("Net", children={"fc": Module("Linear", parameters=weights(["weight", "bias"]))})
 
 
 def choose(root, key=None, all_tensors=False):
@@ -47,7 +47,6 @@ def choose(root, key=None, all_tensors=False):
         ({"model": net(), "state_dict": weights()}, "state_dict", ["model"]),
         ({"critic_state_dict": weights(), "modelStateDict": weights()}, "modelStateDict", ["critic_state_dict"]),
         ({"run": {"student": weights(), "rng": [tensor()]}}, "run.student", ["run.rng"]),
-        ({"classifier": net("torch7"), "state": weights(["dfdx"])}, "classifier", ["state"]),
         ({"G": net(), "style": Record(Reference("nn", "StyleCriterion"), state={"net": net()})}, "G", ["style"]),
         (Record(Reference("my", "Run"), (weights(),), {"epoch": 1}), "0", []),
         ([optimizer(), weights(), 12], "1", ["0"]),
@@ -65,6 +64,11 @@ def choose(root, key=None, all_tensors=False):
 def test_the_trained_model_is_taken(root, key, left):
     checkpoint = choose(root)
     assert (checkpoint.key, list(checkpoint.tensors), list(checkpoint.others)) == (key, NAMES, left)
+
+
+def test_tables_beside_a_net_are_training_state_in_a_format_without_state_dicts():
+    contents = Contents("test", {"classifier": net(), "model": weights(["dfdx"])}, [], has_state_dicts=False)
+    assert select(Path("file"), contents, None, False).key == "classifier"
 
 
 @pytest.mark.parametrize(

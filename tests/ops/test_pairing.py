@@ -23,7 +23,7 @@ def dense(outputs, inputs):
 def model(layers):
     shapes = {join(name, leaf): shape for name, leaves in layers.items() for leaf, shape in leaves.items()}
     tensors = {name: from_array(np.zeros(shape, np.float32)) for name, shape in shapes.items()}
-    return Checkpoint(Path("model"), Contents("safetensors", tensors, []), None, tensors, None)
+    return Checkpoint(Path("model"), Contents("safetensors", tensors, [], keeps_order=False), None, tensors, None)
 
 
 def plan(source, target, **options):

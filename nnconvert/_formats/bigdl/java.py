@@ -8,6 +8,7 @@ from nnconvert._errors import UnreadableError, damaged
 from nnconvert._formats.bigdl.graph import Edge, Wiring
 from nnconvert._formats.bigdl.java_stream import parse
 from nnconvert._formats.bigdl.modules import BUFFER_NAMES, build_module, in_holding_order, notes_on
+from nnconvert._formats.bigdl.rates import read_rates
 from nnconvert._formats.parsing.budget import Budget
 from nnconvert._formats.parsing.layer_names import with_gradients
 from nnconvert._model.checkpoint import Contents
@@ -42,8 +43,9 @@ def read_java(source: Source) -> Contents:
     root = reader.module(top, 0)
     writer = "BigDL 2" if ".dllib." in root.class_name else "BigDL 0.x"
     references = sorted({module.class_name for module in reader.modules.values()})
+    notes = notes_on(reader.left_out)
     return Contents(
-        "bigdl-java", root, [source.shown_as], writer, references=references, notes=notes_on(reader.left_out)
+        "bigdl-java", root, [source.shown_as], writer, references=references, notes=notes, read_rates=read_rates
     )
 
 

@@ -52,6 +52,7 @@ def read_protobuf(source: Source, weight_file: Source | None) -> Contents:
         writer=f"BigDL {top.text(_VERSION)}",
         references=sorted({module.class_name for module in reader.modules.values()}),
         notes=notes_on(reader.left_out),
+        why_no_rates="BigDL's protobuf format does not record scaleW and scaleB; only Java streams do",
     )
     inline = _entries(top, _ATTRIBUTES).get("global_storage")
     if inline is not None and weight_file is not None:

@@ -7,6 +7,7 @@ from typing import Any
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError, truncated
 from nnconvert._formats.onnx.tensors import DTYPES, TensorReader, key_values
+from nnconvert._formats.onnx.uses import find_uses
 from nnconvert._formats.parsing import onnx_fields as pb
 from nnconvert._formats.parsing.cursor import Cursor
 from nnconvert._formats.parsing.wire import Message, Span, Wire, fields
@@ -60,6 +61,8 @@ def read(source: Source) -> Contents:
         writer=f"{model.text(pb.Model.PRODUCER)} {model.text(pb.Model.PRODUCER_VERSION)}".strip() or None,
         metadata=_metadata(model, graph, found),
         notes=notes,
+        is_exported_graph=True,
+        read_uses=find_uses,
     )
 
 

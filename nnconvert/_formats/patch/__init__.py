@@ -15,9 +15,21 @@ from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.source import Source
 from nnconvert._model.tensor import Tensor
 
-_PATCHABLE = frozenset({"pytorch-zip", "pytorch-legacy", "safetensors", "onnx", "torch7"})
+# The formats that hold plain values in place, with those of their extensions that `export` knows too.
+_PATCHABLE = {
+    "pytorch-zip": (".pth", ".pt"),
+    "pytorch-legacy": (".pth", ".pt"),
+    "safetensors": (".safetensors",),
+    "onnx": (".onnx",),
+    "torch7": (),
+}
 _OTHER_WEIGHT_SUFFIXES = (".h5", ".msgpack", ".ot", ".tflite", ".mlmodel", ".onnx_data", ".data")
 _WAY_OUT = "Add --safetensors or --pth to write just the weights, under its names."
+
+
+def patched_suffixes(checkpoint: Checkpoint) -> tuple[str, ...]:
+    """The extensions that are true of a patched copy."""
+    return checkpoint.path.suffix.lower(), *_PATCHABLE.get(checkpoint.format, ())
 
 
 def check_patchable(checkpoint: Checkpoint) -> None:

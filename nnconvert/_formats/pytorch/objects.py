@@ -3,18 +3,21 @@
 from collections import Counter
 from collections.abc import Callable, Sized
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError
 from nnconvert._formats.parsing.budget import Budget
 from nnconvert._formats.pytorch import numpy_values, tensors
 from nnconvert._formats.pytorch.modules import ModuleMaker
-from nnconvert._model.checkpoint import Contents
+from nnconvert._model.checkpoint import Checkpoint, Contents
 from nnconvert._model.record import Record, Reference, StateDict
 from nnconvert._model.source import Source
 from nnconvert._model.storage import FileStorage
 from nnconvert._model.tensor import Tensor
+
+if TYPE_CHECKING:
+    from nnconvert._model.rates import Rates
 
 LOAD_FROM_BYTES = Reference("torch.storage", "_load_from_bytes")
 _MOST_ARGUMENTS = 16
@@ -36,7 +39,8 @@ class Objects:
 
     def contents(self, container: str, root: Any, writer: str) -> Contents:
         self.modules.finish()
-        return Contents(container, root, [self.source.path], writer, references=sorted(map(str, self.references)))
+        references = sorted(map(str, self.references))
+        return Contents(container, root, [self.source.path], writer, references=references, read_rates=_read_rates)
 
     def _plain_calls(self) -> dict[Reference, Callable[..., Any]]:
         by_name: dict[str, Callable[..., Any]] = {
@@ -160,3 +164,9 @@ class Objects:
             return data
         self.budget.spend_bytes(len(data))
         return data.encode("latin-1") if encoding else data.encode("utf-8", "surrogateescape")
+
+
+def _read_rates(checkpoint: Checkpoint) -> list["Rates"]:
+    from nnconvert._formats.pytorch.rates import read_rates  # on use, to keep start-up short
+
+    return read_rates(checkpoint)

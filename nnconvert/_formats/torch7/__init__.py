@@ -25,6 +25,7 @@ def matches(source: Source) -> bool:
 def read(source: Source) -> Contents:
     from nnconvert._formats.torch7.modules import build_tree
     from nnconvert._formats.torch7.objects import parse_binary, parse_text
+    from nnconvert._formats.torch7.rates import read_rates
 
     parsed = parse_text(source) if is_text(source) else parse_binary(source)
     return Contents(
@@ -33,4 +34,7 @@ def read(source: Source) -> Contents:
         [source.shown_as],
         writer="Torch7 with 4-byte longs" if parsed.long_bytes == 4 else None,
         references=sorted({record.class_name for record in parsed.records}),
+        has_state_dicts=False,
+        read_rates=read_rates,
+        why_no_rates="the file holds no optim state, so it does not record learning rates",
     )

@@ -2,6 +2,7 @@
 
 from nnconvert._frontends.bigdl import aliasing, axes, containers, pointwise, windows
 from nnconvert._frontends.bigdl.settings import BigDLSettings
+from nnconvert._frontends.kernels import stored_layouts as stored_layouts
 from nnconvert._frontends.walk import Walk
 from nnconvert._layers import expect
 from nnconvert._layers.errors import NeedsCodeError
@@ -11,6 +12,7 @@ from nnconvert._model.module import Module, join
 _PACKAGES = ("com.intel.analytics.bigdl.nn", "com.intel.analytics.bigdl.dllib.nn")
 _LAYERS = pointwise.LAYERS | windows.LAYERS | axes.LAYERS
 CLASS_NAMES = frozenset({*_LAYERS, *containers.CONTAINERS})
+LAYER_ROLES = {"LookupTable": "embedding"}
 # These only hand on what they or their children were given.
 _WITHOUT_OUTPUT = ("Sequential", "Identity", "Input", "SelectTable")
 

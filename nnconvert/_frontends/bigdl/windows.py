@@ -3,6 +3,7 @@
 import math
 
 from nnconvert._frontends.bigdl.settings import BigDLSettings, Rule
+from nnconvert._frontends.kernels import standard_kernel
 from nnconvert._layers import arithmetic, conv, expect, layout, pool
 from nnconvert._layers.size import samples
 from nnconvert._layers.value import Value
@@ -39,7 +40,7 @@ def _ungrouped(layer: BigDLSettings, axes: list[Axis]) -> Tensor:
     weight = layer.tensor("weight")
     if len(weight.shape) != len(axes) + 3 or weight.shape[0] != layer.integer("nGroup"):
         raise layer.b.unsupported("its weight does not start with one block for each group")
-    return weight.reshape((weight.shape[0] * weight.shape[1], *weight.shape[2:]))
+    return standard_kernel(layer.module, weight)
 
 
 def _convolution(layer: BigDLSettings, x: Value) -> Value:
@@ -49,7 +50,6 @@ def _convolution(layer: BigDLSettings, x: Value) -> Value:
     weight = _ungrouped(layer, axes)
     if layer.is_channels_last:
         layer.only("nGroup", 1)
-        weight = weight.permute((3, 2, 0, 1))
     return layer.on_maps(
         x,
         2,
@@ -147,9 +147,7 @@ def _over_time(layer: BigDLSettings, x: Value) -> Value:
             layer.integer("inputFrameSize"),
         )
         expect.weight_shape(layer.b, weight, "weight", (outputs, kernel * inputs))
-        return conv.convolve(
-            layer.b, x, weight.reshape((outputs, kernel, inputs)).permute((0, 2, 1)), layer.bias(), axes
-        )
+        return conv.convolve(layer.b, x, standard_kernel(layer.module, weight), layer.bias(), axes)
 
     return layout.batched(layer.b, x, 3, lambda batch: layout.channels_last(layer.b, batch, lower))
 

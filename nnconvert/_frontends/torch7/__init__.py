@@ -1,5 +1,6 @@
 """Torch7's classes, as they run in evaluation mode. A class that no table here names is refused."""
 
+from nnconvert._frontends.kernels import stored_layouts as stored_layouts
 from nnconvert._frontends.torch7 import containers, norms, pointwise, resampling, shaping, windows
 from nnconvert._frontends.torch7.settings import Torch7Settings
 from nnconvert._frontends.walk import Walk
@@ -11,6 +12,7 @@ from nnconvert._model.module import Module, join
 # One tensor to one tensor, which the layer computes into a buffer of its own or else in place.
 _LAYERS = pointwise.LAYERS | norms.LAYERS | resampling.LAYERS | shaping.LAYERS | windows.LAYERS
 CLASS_NAMES = frozenset(_LAYERS | shaping.VIEWS | containers.CONTAINERS)
+LAYER_ROLES = {"LookupTable": "embedding"}
 # These only hand on what they or their children were given.
 _WITHOUT_OUTPUT = ("nn.Sequential", "nn.Identity", "nn.SelectTable")
 _READ_BEFORE_WRITING = frozenset({*pointwise.LAYERS, "nn.SpatialConvolution", "nn.SpatialConvolutionMM"})

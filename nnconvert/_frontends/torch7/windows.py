@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+from nnconvert._frontends.kernels import standard_kernel
 from nnconvert._frontends.torch7.settings import Rule, Torch7Settings
 from nnconvert._layers import arithmetic, conv, dense, expect, layout, norm, pool
 from nnconvert._layers.value import Value
@@ -133,8 +134,8 @@ def _temporal(rule: WindowRule, layer: Torch7Settings, x: Value) -> Value:
 
 
 def _temporal_convolution(layer: Torch7Settings, x: Value, axes: list[Axis]) -> Value:
-    weight = _weight(layer, (layer.count("outputFrameSize"), axes[0].kernel, layer.count("inputFrameSize")))
-    return conv.convolve(layer.b, x, weight.permute((0, 2, 1)), layer.affine.bias, axes, "torch7")
+    weight = _weight(layer, (layer.count("outputFrameSize"), axes[0].kernel * layer.count("inputFrameSize")))
+    return conv.convolve(layer.b, x, standard_kernel(layer.module, weight), layer.affine.bias, axes, "torch7")
 
 
 def _ccn2_convolution(layer: Torch7Settings, x: Value) -> Value:

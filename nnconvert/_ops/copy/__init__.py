@@ -70,8 +70,9 @@ def copy(
         with blaming(Path(map)):
             apply_map(plan, read_map(Path(map)), notes)
     _pair(plan, by)
-    if by == "position" and any(side.format.startswith("safetensors") for side in (source, target)):
-        notes.append("safetensors files often list their tensors sorted by name; check the pairs with --dry-run")
+    if by == "position" and (unordered := [side.format for side in (source, target) if not side.contents.keeps_order]):
+        kind = unordered[0].removesuffix("-shards")
+        notes.append(f"{kind} files often list their tensors sorted by name; check the pairs with --dry-run")
 
     overflows = Overflows()
     values = new_values(list(plan.pairs.values()), overflows)
@@ -80,7 +81,7 @@ def copy(
     report = _report(plan, sharing, [*notes, *plan_notes(plan)])
     if save_map is not None:
         _save_map(Path(save_map), plan, report, force, inputs)
-    if problem := _refusal(plan, report, sharing, is_onnx=target.format == "onnx", partial=partial):
+    if problem := _refusal(plan, report, sharing, is_graph=target.contents.is_exported_graph, partial=partial):
         error = CopyRefusedError(problem)
         error.report = report
         raise error
@@ -136,7 +137,7 @@ def _save_map(path: Path, plan: Plan, report: CopyReport, force: bool, inputs: l
         staged.write_text(map_text(entries, still_open, as_json=path.suffix.lower() == ".json"), "utf-8")
 
 
-def _refusal(plan: Plan, report: CopyReport, sharing: Sharing, *, is_onnx: bool, partial: bool) -> str | None:
+def _refusal(plan: Plan, report: CopyReport, sharing: Sharing, *, is_graph: bool, partial: bool) -> str | None:
     if sharing.conflicts:
         way_out = "Fill only one of them: give a --map with the line '(keep) -> NAME' for the other."
         return "\n".join([*sharing.conflicts[:_MISMATCHES_SHOWN], way_out])
@@ -147,7 +148,7 @@ def _refusal(plan: Plan, report: CopyReport, sharing: Sharing, *, is_onnx: bool,
         mismatches = [f"{kept.name}: {kept.why}" for kept in _worst(unfilled)]
         way_out = f"Pair them in a map (--save-map, then --map){keep}."
         return "\n".join([f"{share} would stay unfilled, so nothing was written:", *mismatches, way_out])
-    if is_onnx and not partial and (lost := _without_a_place(plan)):
+    if is_graph and not partial and (lost := _without_a_place(plan)):
         return (
             f"DST has no place for {listing(lost, 3)}. Exporters fold norms into the layer before, and merge equal "
             "tensors, so OUT could be wrong.\nExport SRC anew, or add --partial if DST does not use these."

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nnconvert._errors import UnsupportedError, UsageError, blaming
 from nnconvert._formats.open import PathLike
-from nnconvert._formats.patch import check_patchable, write_patched
+from nnconvert._formats.patch import check_patchable, patched_suffixes, write_patched
 from nnconvert._formats.write.output import staged_file
 from nnconvert._formats.write.paths import output_path, target_format
 from nnconvert._model.arrays import Array, array_chunks, computed_tensor
@@ -20,14 +20,13 @@ from nnconvert._weights.export import write_weights
 from nnconvert._weights.overflows import Overflows
 from nnconvert._weights.pairing.weights import adapted
 
-_FORMAT_BY_SUFFIX = {".safetensors": "safetensors", ".pth": "pytorch", ".pt": "pytorch", ".onnx": "onnx", ".npz": "npz"}
+_FORMAT_SUFFIXES = (".safetensors", ".pth", ".pt", ".onnx", ".npz")
 
 
 def weights_format(target: Checkpoint, out: PathLike | None, to: str | None, notes: list[str]) -> str | None:
     """None keeps DST's format. An extension that names another one asks for the weights alone."""
     suffix = Path(out or "").suffix.lower()
-    own = target.format if target.format.endswith("-shards") else target.format.partition("-")[0]
-    if to is None and (suffix == target.path.suffix.lower() or _FORMAT_BY_SUFFIX.get(suffix, own) == own):
+    if to is None and (suffix not in _FORMAT_SUFFIXES or suffix in patched_suffixes(target)):
         if out is not None:
             with blaming(target.path):
                 check_patchable(target)

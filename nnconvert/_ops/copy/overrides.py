@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from nnconvert._errors import UsageError
+from nnconvert._model.layout import inverse
 from nnconvert._model.tensor import Shape
 from nnconvert._ops.copy.map_file import EVERYTHING, KEEP, Entry
 from nnconvert._ops.copy.plan import Pair, Plan
-from nnconvert._weights.pairing.layout import find_layouts, inverse
+from nnconvert._weights.pairing.layout import find_layouts
 from nnconvert._weights.pairing.weights import Weight
 from nnconvert._wording import listing, suggestion
 

@@ -62,6 +62,7 @@ class Inspection:
     architecture: Architecture | None
     sources: dict[str, str]  # by class; only with `class_source`
     notes: list[str]
+    _keeps_order: bool = True  # for the views
 
 
 def inspect(
@@ -107,6 +108,7 @@ def inspect(
             architecture=match_architecture(checkpoint.tensors),
             sources=stored,
             notes=checkpoint.contents.notes,
+            _keeps_order=checkpoint.contents.keeps_order,
         )
         if html is not None:
             from nnconvert._ops.page import write_page

@@ -14,6 +14,7 @@ from nnconvert import __version__
 from nnconvert._formats.write.output import staged_file
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.names import naturally_sorted
+from nnconvert._model.rates import number_text
 from nnconvert._ops.page.charts import BAR_HEIGHT, BINS, histogram
 from nnconvert._ops.page.depth import depth_chart
 from nnconvert._ops.page.filters import first_filters
@@ -21,7 +22,6 @@ from nnconvert._ops.page.losses import loss_curves
 from nnconvert._ops.page.tree import Row, build_tree
 from nnconvert._ops.scaling import assess
 from nnconvert._progress import Meter, Progress
-from nnconvert._weights.scaling.rates import number_text
 from nnconvert._weights.scaling.roles import classify, outputs_first
 from nnconvert._weights.statistics import Statistics, measure
 from nnconvert._wording import bytes_text, count_text, printable, shape_text
@@ -54,7 +54,7 @@ def _content(checkpoint: Checkpoint, inspection: "Inspection", progress: Progres
     # A writer that sorts its names has lost the model's order, and has put block 10 before block 2.
     commonest = next(iter(inspection.dtypes), None)
     names = [tensor.name for tensor in inspection.tensors if tensor.dtype == commonest]
-    is_sorted = names == sorted(names) or "safetensors" in checkpoint.format
+    is_sorted = names == sorted(names) or not checkpoint.contents.keeps_order
     in_order = naturally_sorted if is_sorted else list[str]
     weights = {weight.name: weight for weight in classify(checkpoint, statistics)}
     layers = [weights[name] for name in in_order(weights)]

@@ -11,10 +11,10 @@ import numpy as np
 from nnconvert._model.arrays import Array, to_array
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.module import join
+from nnconvert._model.rates import number
 from nnconvert._model.tensor import Tensor
 from nnconvert._model.walk import members, walk
 from nnconvert._ops.page.charts import Axis
-from nnconvert._weights.scaling.rates import number
 
 _LOSS = re.compile(r"loss[^.]*(\.(train|val|test|eval|dev)[^.]*)?$", re.IGNORECASE)
 _SETTING = re.compile(r"weight|scale|coef|lambda", re.IGNORECASE)

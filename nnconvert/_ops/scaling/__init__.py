@@ -9,11 +9,10 @@ from nnconvert._formats.open import Model, as_checkpoint
 from nnconvert._forward.model_code import ModelCode
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.module import join
+from nnconvert._model.rates import Group, Rates
 from nnconvert._ops.scaling.activations import Activation, run_activations
 from nnconvert._progress import Progress
 from nnconvert._weights.scaling.health import Finding, examine
-from nnconvert._weights.scaling.rates import Group, Rates
-from nnconvert._weights.scaling.recorded import recorded_rates, why_unrecorded
 from nnconvert._weights.scaling.roles import classify, outputs_first
 from nnconvert._weights.statistics import Statistics, measure
 from nnconvert._wording import listing
@@ -83,14 +82,15 @@ def scaling(
 
 def assess(checkpoint: Checkpoint, statistics: dict[str, Statistics]) -> Scaling:
     """`statistics` are those of `outputs_first(checkpoint)`."""
-    records = recorded_rates(checkpoint)
+    contents = checkpoint.contents
+    records = contents.read_rates(checkpoint) if contents.read_rates else []
     findings, notes = examine(classify(checkpoint, statistics))
     if unread := [name for name, tensor in checkpoint.tensors.items() if tensor.numel and name not in statistics]:
         notes.append(f"not checked, as they are packed or hold no values: {listing(unread, 3)}")
     return Scaling(
         layerwise_scaled=any(rates.is_scaled for rates in records),
         recorded=bool(records),
-        reason="; ".join(dict.fromkeys(rates.reason for rates in records)) or why_unrecorded(checkpoint),
+        reason="; ".join(dict.fromkeys(rates.reason for rates in records)) or contents.why_no_rates,
         layers=list(_layers(checkpoint, statistics, records)),
         groups=[group for rates in records for group in rates.groups],
         findings=findings,

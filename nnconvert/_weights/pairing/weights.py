@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
 
-from nnconvert._formats.onnx.uses import Uses, find_uses
+from nnconvert._frontends.facts import torch_names
 from nnconvert._model.cast import dequantized
-from nnconvert._model.checkpoint import Checkpoint
+from nnconvert._model.checkpoint import Checkpoint, TensorUses
+from nnconvert._model.layout import Layout
 from nnconvert._model.tensor import Shape, Tensor
-from nnconvert._weights.pairing.layout import Layout, find_layouts
+from nnconvert._weights.pairing.layout import find_layouts
 from nnconvert._wording import shape_text
 
 COUNTER = "num_batches_tracked"
@@ -53,22 +54,23 @@ def weights_of(first: Checkpoint, second: Checkpoint, renamed: Mapping[str, str]
 def _stored_alike(first: Checkpoint, second: Checkpoint, twins: list[Twins]) -> list[Twins]:
     """Those of `twins`, which have one name and one shape, whose layouts only seem to differ."""
     # An export keeps the layouts and loses the classes that explain them, so that some tensor is read in two ways.
-    if _is_bare(first) != _is_bare(second) and any(a.layout.shape != b.layout.shape for a, b in twins):
+    is_read_twice = any(a.alias != b.alias or a.layout.shape != b.layout.shape for a, b in twins)
+    if _is_bare(first) != _is_bare(second) and is_read_twice:
         return twins
-    # Outside ONNX, only an export has a name such as `onnx::MatMul_7`.
-    if (first.format == "onnx") != (second.format == "onnx"):
+    # Outside a graph, only an export of it has a name such as `onnx::MatMul_7`.
+    if first.contents.is_exported_graph != second.contents.is_exported_graph:
         return [(a, b) for a, b in twins if not a.name.endswith("weight")]
     return []
 
 
 def _is_bare(checkpoint: Checkpoint) -> bool:
-    return checkpoint.stored_module is None and checkpoint.format != "onnx"
+    return checkpoint.stored_module is None and checkpoint.contents.read_uses is None
 
 
 def _weights(checkpoint: Checkpoint, renamed: Mapping[str, str]) -> list[Weight]:
-    is_onnx = checkpoint.format == "onnx"
-    uses = find_uses(checkpoint) if is_onnx else Uses()
-    implied = uses.implied_names | _modern_norm_names(checkpoint.tensors)
+    is_graph, read_uses = checkpoint.contents.is_exported_graph, checkpoint.contents.read_uses
+    uses = read_uses(checkpoint) if read_uses else TensorUses({}, {}, set())
+    implied = uses.implied_names | torch_names(checkpoint.stored_module) | _modern_norm_names(checkpoint.tensors)
     claims = Counter([*implied.values(), *checkpoint.tensors])
     aliases = {name: name for name in checkpoint.tensors}
     aliases |= {name: new for name, new in implied.items() if claims[new] == 1 and name in aliases}
@@ -81,12 +83,12 @@ def _weights(checkpoint: Checkpoint, renamed: Mapping[str, str]) -> list[Weight]
         {known_as[name]: value for name, value in uses.transposed.items() if name in known_as},
     )
     return [
-        Weight(name, aliases[name], tensor, layouts[known_as[name]], is_onnx and _is_constant(name, tensor, uses))
+        Weight(name, aliases[name], tensor, layouts[known_as[name]], is_graph and _is_constant(name, tensor, uses))
         for name, tensor in checkpoint.tensors.items()
     ]
 
 
-def _is_constant(name: str, tensor: Tensor, uses: Uses) -> bool:
+def _is_constant(name: str, tensor: Tensor, uses: TensorUses) -> bool:
     if name in uses.transposed or name.lower().endswith(("weight", "bias", "mean", "var")):
         return False
     return name in uses.settings or tensor.dtype.name in ("int64", "bool") or tensor.numel <= 1

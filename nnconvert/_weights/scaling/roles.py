@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
+from nnconvert._frontends.facts import LayerRole, layer_role, stored_layouts
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.module import Module, join
 from nnconvert._model.names import without_numbers
 from nnconvert._model.tensor import Shape, Tensor, find_ties
-from nnconvert._weights.pairing.layout import find_layouts
 from nnconvert._weights.statistics import Statistics
 
 # An "adapter" is a matrix whose scale is set elsewhere. A "mask" holds infinities and huge values on purpose.
@@ -23,7 +23,6 @@ _COMPANION = re.compile(r"scale|zero_point|bias|_g$")
 _ADAPTER = re.compile(r"lora|adapter|weight_v$")
 _EMBEDDING = re.compile(r"emb|wte|wpe|shared|lookup|relative_attention_bias")
 _SLOPE = re.compile(r"relu|(^|_)act")
-_EMBEDDING_CLASSES = ("Embedding", "EmbeddingBag", "LookupTable")
 _FRESH_EMBEDDING_RMS = (0.8, 1.25)
 
 
@@ -57,13 +56,11 @@ class Weight:
 
 
 def outputs_first(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """The tensors, with the convolution weights of Torch7 and BigDL seen as [out, in, height, width]."""
-    tensors, top = dict(checkpoint.tensors), checkpoint.stored_module
-    if top and top.framework in ("torch7", "bigdl"):
-        layouts = find_layouts({name: tensor.shape for name, tensor in tensors.items()}, top, {})
-        for name, module in _owners(checkpoint).items():
-            if "Convolution" in module.type:
-                tensors[name] = layouts[name].to_standard(tensors[name]).reshape(layouts[name].shape)
+    """The tensors, each kernel seen as [out, in, height, width] however its framework stores it."""
+    tensors = dict(checkpoint.tensors)
+    for name, layout in stored_layouts(checkpoint.stored_module).items():
+        if name in tensors:
+            tensors[name] = layout.to_standard(tensors[name]).reshape(layout.shape)
     return tensors
 
 
@@ -81,7 +78,7 @@ def classify(checkpoint: Checkpoint, statistics: dict[str, Statistics]) -> list[
     for name, found in statistics.items():
         tensor = tensors[name]
         if tensor.dtype.kind in ("float", "complex") or tensor.quantization:
-            role = _role(name, tensors, modules[name].type if name in modules else "", has_usual_names)
+            role = _role(name, tensors, layer_role(modules[name]) if name in modules else None, has_usual_names)
             if role in ("matrix", "adapter") and name in checkpoint.buffer_names and not tensor.quantization:
                 role = "other"
             weights.append(Weight(name, role, tensor, found, statistics.get(_sibling(name, "bias"))))
@@ -89,7 +86,7 @@ def classify(checkpoint: Checkpoint, statistics: dict[str, Statistics]) -> list[
     return [weight for weight in _with_unnamed_embeddings(weights, modules) if weight.name not in ties]
 
 
-def _role(name: str, tensors: dict[str, Tensor], class_name: str, has_usual_names: bool) -> Role:
+def _role(name: str, tensors: dict[str, Tensor], owner: LayerRole | None, has_usual_names: bool) -> Role:
     tensor = tensors[name]
     *_, layer, leaf = f".{name.lower()}".split(".")
     long_axes = sum(size > 1 for size in tensor.shape)
@@ -97,9 +94,9 @@ def _role(name: str, tensors: dict[str, Tensor], class_name: str, has_usual_name
         return "mask"
     if _VARIANCE.search(leaf):
         return "variance"
-    if len(tensor.shape) == long_axes == 1 or "Norm" in class_name:
+    if len(tensor.shape) == long_axes == 1 or owner == "norm":
         is_gain = leaf == "weight" or (leaf == "gamma" and _sibling(name, "beta") in tensors)
-        is_norm = "Norm" in class_name if class_name else not _SLOPE.search(layer)
+        is_norm = owner == "norm" if owner else not _SLOPE.search(layer)
         if is_gain and is_norm:
             return "gain"
     is_weight = _WEIGHT.search(leaf) or tensor.quantization or not has_usual_names
@@ -111,7 +108,7 @@ def _role(name: str, tensors: dict[str, Tensor], class_name: str, has_usual_name
     if is_float8 or _ADAPTER.search(name.lower()):
         return "adapter"
     is_table = len(tensor.shape) == 2 and bias is None
-    return "embedding" if class_name in _EMBEDDING_CLASSES or (is_table and _EMBEDDING.search(layer)) else "matrix"
+    return "embedding" if owner == "embedding" or (is_table and _EMBEDDING.search(layer)) else "matrix"
 
 
 def _with_unnamed_embeddings(weights: list[Weight], modules: dict[str, Module]) -> list[Weight]:

@@ -1,9 +1,12 @@
 """What one record of learning rates says, whichever framework wrote it."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
-from nnconvert._model.arrays import to_array
 from nnconvert._model.tensor import Tensor
+from nnconvert._model.walk import members, walk
+
+Table = dict[Any, Any]
 
 
 @dataclass(frozen=True)
@@ -25,9 +28,21 @@ class Rates:
     notes: list[str] = field(default_factory=list)
 
 
+def tables_in(root: object) -> dict[str, Table]:
+    """Every table that may be an optimizer's state, by its first key in the file."""
+    tables: dict[int, tuple[str, Table]] = {}
+    for place in walk(root):
+        if table := members(place.value):
+            # A pickled scheduler holds its optimizer once more.
+            tables.setdefault(id(table.get("param_groups", place.value)), (place.key, table))
+    return dict(tables.values())
+
+
 def number(value: object) -> float | None:
     """A stored number, which may be a tensor of one element."""
     if isinstance(value, Tensor) and value.numel == 1 and value.storage and value.dtype.kind in ("float", "int"):
+        from nnconvert._model.arrays import to_array  # readers import this file, and must not load numpy
+
         return float(to_array(value).item())
     if isinstance(value, int):
         return float(value) if value.bit_length() <= 64 else None

@@ -7,15 +7,19 @@ from typing import Any
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.module import join
 from nnconvert._model.names import without_wrappers
+from nnconvert._model.rates import Group, Rates, Table, number, tables_in
 from nnconvert._model.tensor import Shape, Tensor, find_ties
 from nnconvert._model.walk import members
-from nnconvert._weights.scaling.rates import Group, Rates, number
 from nnconvert._wording import plural
 
-Table = dict[Any, Any]
+
+def read_rates(checkpoint: Checkpoint) -> list[Rates]:
+    tables = tables_in(checkpoint.contents.root)
+    optimizers = {key: table for key, table in tables.items() if members(table.get("param_groups"))}
+    return [*_optimizer_rates(checkpoint, optimizers), *_frozen_rates(checkpoint)]
 
 
-def optimizer_rates(checkpoint: Checkpoint, optimizers: dict[str, Table]) -> Iterator[Rates]:
+def _optimizer_rates(checkpoint: Checkpoint, optimizers: dict[str, Table]) -> Iterator[Rates]:
     """`optimizers` are state dicts or pickled optimizers, by key. Rates are compared within each, never between."""
     ties = find_ties(checkpoint.tensors)
     first_names = {name: tensor for name, tensor in checkpoint.tensors.items() if name not in ties}
@@ -36,7 +40,7 @@ def optimizer_rates(checkpoint: Checkpoint, optimizers: dict[str, Table]) -> Ite
         yield _rates(groups, _learning_rates(tables), by_plain_name)
 
 
-def frozen_rates(checkpoint: Checkpoint) -> Iterator[Rates]:
+def _frozen_rates(checkpoint: Checkpoint) -> Iterator[Rates]:
     """Only a tensor that was saved as a parameter knows whether it is frozen. That alone sets no learning rate."""
     known = {
         name: tensor.requires_grad

@@ -3,26 +3,27 @@
 from collections import defaultdict
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any
-
-import numpy as np
 
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import FLOAT32
+from nnconvert._model.rates import Group, Rates, Table, number, tables_in
 from nnconvert._model.tensor import Tensor
-from nnconvert._weights.scaling.rates import Group, Rates, number
-from nnconvert._weights.statistics import measure
 from nnconvert._wording import listing
 
 # Training options hold a `learningRate` too, but none of these.
 _STATE_FIELDS = ("learningRates", "weightDecays", "evalCounter", "dfdx", "denom", "paramVariance")
 
 
-def is_optim_state(table: dict[Any, Any]) -> bool:
+def read_rates(checkpoint: Checkpoint) -> list[Rates]:
+    tables = tables_in(checkpoint.contents.root)
+    return [_optim_rates(checkpoint, key, table) for key, table in tables.items() if _is_optim_state(table)]
+
+
+def _is_optim_state(table: Table) -> bool:
     return any(name in table for name in _STATE_FIELDS) or ("learningRate" in table and "m" in table)
 
 
-def optim_rates(checkpoint: Checkpoint, key: str, state: dict[Any, Any]) -> Rates:
+def _optim_rates(checkpoint: Checkpoint, key: str, state: Table) -> Rates:
     parameters = {name: t for name, t in checkpoint.tensors.items() if name not in checkpoint.buffer_names and t.numel}
     rate, decay = number(state.get("learningRate")), number(state.get("weightDecay"))
     multipliers, decays = _vector(state.get("learningRates")), _vector(state.get("weightDecays"))
@@ -38,10 +39,10 @@ def optim_rates(checkpoint: Checkpoint, key: str, state: dict[Any, Any]) -> Rate
 
     if multipliers is None:
         return Rates(False, "the optim state has no learningRates", groups, scales)
-    whole = measure({"": multipliers})[""]
-    if whole.min == whole.max == 1:
+    low, high = _finite_range(multipliers)
+    if low == high == 1:
         return Rates(False, "all learningRates are 1", groups, scales, notes=notes)
-    return Rates(True, f"learningRates run from {whole.min:g} to {whole.max:g}", groups, scales, notes=notes)
+    return Rates(True, f"learningRates run from {low:g} to {high:g}", groups, scales, notes=notes)
 
 
 def _vector(value: object) -> Tensor | None:
@@ -50,13 +51,26 @@ def _vector(value: object) -> Tensor | None:
 
 def _per_tensor(vector: Tensor, parameters: dict[str, Tensor]) -> dict[str, float]:
     """The one value in each tensor's slice. A slice that holds several is left out."""
+    import numpy as np
+
     slices = {
         name: replace(vector, shape=(parameters[name].span,), offset=vector.offset + start)
         for name, start in _starts(parameters, vector.numel).items()
     }
     # The shortest decimal gives back the 0.1 that was typed, where float32 holds 0.100000001.
     as_stored = np.float32 if vector.dtype == FLOAT32 else np.float64
-    return {name: float(str(as_stored(s.min))) for name, s in measure(slices).items() if s.min == s.max}
+    ranges = {name: _finite_range(part) for name, part in slices.items()}
+    return {name: float(str(as_stored(low))) for name, (low, high) in ranges.items() if low == high}
+
+
+def _finite_range(vector: Tensor) -> tuple[float, float]:
+    import numpy as np
+
+    from nnconvert._model.arrays import array_chunks
+
+    finite = (values[np.isfinite(values)] for values in array_chunks(vector))
+    ends = [float(end) for values in finite if values.size for end in (values.min(), values.max())]
+    return min(ends, default=np.nan), max(ends, default=np.nan)
 
 
 def _starts(parameters: dict[str, Tensor], length: int) -> dict[str, int]:
