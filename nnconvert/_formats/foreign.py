@@ -91,7 +91,7 @@ def refuse_foreign_file(source: Source) -> None:
 
 
 def refuse_failed_download(source: Source) -> None:
-    """For a side file of raw values, where any bytes would pass for weights."""
+    """Raises if a side file of raw values is an error page or a pointer, whose bytes would pass for weights."""
     if _is_text(source.head):
         with blaming(source.shown_as):
             _refuse_by_start(source.head, _FAILED_DOWNLOADS)

@@ -46,7 +46,7 @@ def read(source: Source) -> Contents:
 
 
 def _array(name: str, storage: Storage, head: Callable[[int], bytes]) -> Tensor | None:
-    """None for an array that does not hold numbers."""
+    """The array as a tensor; None if it does not hold numbers."""
     data = head(_USUAL_HEADER_BYTES)
     if not data.startswith(_MAGIC):
         raise damaged(f"{name} does not start as a .npy file does")

@@ -9,7 +9,7 @@ from nnconvert._errors import UnreadableError
 from nnconvert._wording import listing
 
 _SEPARATORS = (";", "\t", ",", "|")  # a line's first of these; with none, spaces
-_REMARK = re.compile(r"(?<!#)#(?!#|N/A|[A-Z/0]+[!?]).*|^#+ .*")  # but a spreadsheet's #DIV/0! or ### is a bad cell
+_COMMENT = re.compile(r"(?<!#)#(?!#|N/A|[A-Z/0]+[!?]).*|^#+ .*")  # but a spreadsheet's #DIV/0! or ### is a bad cell
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+(?:[eE][-+]?\d+)?")
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
@@ -24,7 +24,7 @@ def read_rows(path: Path, notes: list[str]) -> Iterator[tuple[int, list[float]]]
                 raise UnreadableError(
                     "this is neither .npy, .npz nor UTF-8 text. Save UTF-16 text as UTF-8, and an image as .npy."
                 )
-            cells = _cells(_REMARK.sub("", line).replace("\N{MINUS SIGN}", "-"))
+            cells = _cells(_COMMENT.sub("", line).replace("\N{MINUS SIGN}", "-"))
             values = [_number(cell, number, is_european=";" in line) for cell in cells]
             if cells and not has_begun and _is_heading(values):
                 skipped.append(number)

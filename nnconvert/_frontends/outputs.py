@@ -24,7 +24,7 @@ class Outputs:
         return self._memory.overwrite(buffer, result)
 
     def give(self, result: Data) -> Data:
-        """Where `output` is a view or a table, classes differ on what an earlier result then holds."""
+        """`result`, now the module's `output`. Its earlier result is given up: classes differ on what that holds."""
         module = self._b.place.module
         for earlier, later in zip(leaves(self._given.get(module, ())), leaves(result), strict=False):
             self._memory.give_up(earlier, later)

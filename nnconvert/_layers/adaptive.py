@@ -1,4 +1,4 @@
-"""Pooling to a given output size. Cell i of m reads from floor(i * n / m) up to ceil((i + 1) * n / m)."""
+"""Pooling to a given output size. Output i of m reads from floor(i * n / m) up to ceil((i + 1) * n / m)."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,15 +14,15 @@ from nnconvert._model.graph import Window
 
 
 class _Windows(NamedTuple):
-    """One axis's windows, as rows of equal length that repeat their last cell."""
+    """One axis's windows, as rows of equal length that repeat their last element."""
 
-    cells: Value
+    indices: Value
     is_own: Value  # false for the repeats
     lengths: Value
 
 
 def adaptive_pool(b: Builder, x: Value, sizes: Sequence[Dim | None], *, maximum: bool = False) -> Value:
-    """For a batch with its channels first. A size of None keeps that axis as it is."""
+    """A channels-first batch, pooled to the given sizes. A size of None keeps that axis as it is."""
     inputs, outputs = _sizes(b, x, sizes)
     if all(known(size) == 1 for size in outputs):
         return pool.global_pool(b, x, len(sizes), maximum=maximum)
@@ -32,7 +32,7 @@ def adaptive_pool(b: Builder, x: Value, sizes: Sequence[Dim | None], *, maximum:
     for axis, size in enumerate(outputs, 2):
         if size is not x.shape[axis]:
             windows = _windows(b, x.shape[axis], size)
-            rows = layout.take(b, x, axis, windows.cells)
+            rows = layout.take(b, x, axis, windows.indices)
             x = reduce(b, "Max", rows, [axis + 1]) if maximum else _mean(b, rows, axis + 1, windows)
     return x
 
@@ -40,11 +40,11 @@ def adaptive_pool(b: Builder, x: Value, sizes: Sequence[Dim | None], *, maximum:
 def adaptive_max_pool_with_indices(b: Builder, x: Value, sizes: Sequence[Dim | None]) -> tuple[Value, Value]:
     """The indices are as those of `pool.max_pool_with_indices`."""
     inputs, outputs = _sizes(b, x, sizes)
-    cells = layout.reshape(b, positions(b, product(inputs)), inputs)
-    indices = b.emit("Expand", cells, b.sizes(x.shape), shape=x.shape)
-    for axis, size in reversed(list(enumerate(outputs, 2))):  # from the last, so that a tie goes to the first cell
+    places = layout.reshape(b, positions(b, product(inputs)), inputs)
+    indices = b.emit("Expand", places, b.sizes(x.shape), shape=x.shape)
+    for axis, size in reversed(list(enumerate(outputs, 2))):  # from the last, so that a tie goes to the first element
         windows = _windows(b, x.shape[axis], size)
-        rows, row_indices = (layout.take(b, value, axis, windows.cells) for value in (b.floats(x), indices))
+        rows, row_indices = (layout.take(b, value, axis, windows.indices) for value in (b.floats(x), indices))
         shape = layout.resized(rows.shape, axis + 1, 1)
         best = b.emit("ArgMax", rows, shape=shape, dtype=INT64, axis=axis + 1)
         x = reduce(b, "Max", rows, [axis + 1])
@@ -54,7 +54,7 @@ def adaptive_max_pool_with_indices(b: Builder, x: Value, sizes: Sequence[Dim | N
 
 
 def _sizes(b: Builder, x: Value, sizes: Sequence[Dim | None]) -> tuple[Dims, Dims]:
-    """Also records the window, which is a typical one where the sizes do not divide."""
+    """The input's and the output's sizes. It records the window, a typical one where they do not divide."""
     inputs = sliding.spatial_sizes(b, x, len(sizes))
     outputs = tuple(n if m is None else m for n, m in zip(inputs, sizes, strict=True))
     pairs = list(zip(samples(inputs), samples(outputs), strict=True))
@@ -69,9 +69,9 @@ def _windows(b: Builder, size: Dim, count: Dim) -> _Windows:
     first = binary(b, "Div", scaled, m, INT64)
     last = binary(b, "Div", binary(b, "Add", scaled, b.sizes([size - 1]), INT64), m, INT64)
     longest = (size + count - 2) // count + 1
-    cells = binary(b, "Add", first, positions(b, longest), INT64)
+    places = binary(b, "Add", first, positions(b, longest), INT64)
     lengths = binary(b, "Add", binary(b, "Sub", last, first, INT64), 1, INT64)
-    return _Windows(binary(b, "Min", cells, last, INT64), compare(b, "LessOrEqual", cells, last, INT64), lengths)
+    return _Windows(binary(b, "Min", places, last, INT64), compare(b, "LessOrEqual", places, last, INT64), lengths)
 
 
 def _mean(b: Builder, rows: Value, axis: int, windows: _Windows) -> Value:

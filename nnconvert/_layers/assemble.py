@@ -83,7 +83,7 @@ def _renamed(node: Node, names: dict[str, str]) -> Node:
 
 
 def _needed_nodes(nodes: list[Node], needed: set[str]) -> list[Node]:
-    """Also adds to `needed` all that those nodes read."""
+    """The nodes that `needed` values come from. All that they read is added to `needed`."""
     kept = []
     for node in reversed(nodes):
         if not needed.isdisjoint(node.outputs):

@@ -61,8 +61,8 @@ def convolve_transposed(
     extra = [axis.output_padding for axis in axes]
     if min(ends) < 0 or any(axis.output_padding >= axis.stride for axis in axes):
         # Runtimes lengthen the output by less than a stride, so the input gets zeros and the surplus is cropped.
-        missing = [max(cells - end, 0) for cells, end in zip(extra, ends, strict=True)]
-        x = pad.grow(b, x, [(0, cells) for cells in missing])
+        missing = [max(amount - end, 0) for amount, end in zip(extra, ends, strict=True)]
+        x = pad.grow(b, x, [(0, amount) for amount in missing])
         ends = [end - axis.output_padding + n * axis.stride for end, axis, n in zip(ends, axes, missing, strict=True)]
         extra = [0] * len(axes)
     constants = b.weight(weight, "weight"), b.weight(bias, "bias") if bias else None

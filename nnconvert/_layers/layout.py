@@ -99,7 +99,7 @@ def narrow(b: Builder, x: Value, axis: int, start: Dim, length: Dim) -> Value:
 
 
 def crop(b: Builder, x: Value, axis: int, before: int, after: int) -> Value:
-    """Cuts cells off both ends of an axis."""
+    """Cuts elements off both ends of an axis."""
     axis = expect.axis(b, x, axis)
     if not before and not after:
         return x

@@ -104,7 +104,7 @@ class Memory:
         return self._first.get(x, x)
 
     def _chain(self, x: Value) -> list[Value]:
-        """From the owner of `x`, through what each is a view of."""
+        """The buffers behind `x`: its owner, then what each is a view of."""
         chain = [self._owner(x)]
         while view := self._views.get(chain[-1]):
             _limits.TREE_DEPTH.check(len(chain))

@@ -31,7 +31,7 @@ class Affine(NamedTuple):
 
 
 def batch_norm(b: Builder, x: Value, mean: Tensor, variance: Tensor, affine: Affine, eps: float) -> Value:
-    """With stored statistics."""
+    """`x` normalised by stored statistics."""
     expect.weight_shape(b, mean, "running_mean", (mean.numel,))
     expect.weight_shape(b, variance, "running_var", mean.shape)
     expect.size(b, x, 1, mean.numel)
@@ -40,7 +40,7 @@ def batch_norm(b: Builder, x: Value, mean: Tensor, variance: Tensor, affine: Aff
 
 
 def batch_statistics_norm(b: Builder, x: Value, affine: Affine, eps: float) -> Value:
-    """With the statistics of the batch itself."""
+    """`x` normalised by the statistics of the batch itself."""
     expect.rank_from(b, x, 2)
     return scale_channels(b, _standardize(b, x, [0, *range(2, x.rank)], eps), affine)
 
@@ -55,7 +55,7 @@ def instance_norm(b: Builder, x: Value, affine: Affine, eps: float) -> Value:
 
 
 def group_norm(b: Builder, x: Value, groups: int, affine: Affine, eps: float) -> Value:
-    """Not GroupNormalization, whose meaning changed in opset 21."""
+    """`x` normalised in groups of channels. It avoids GroupNormalization, whose meaning changed in opset 21."""
     if stored := affine.weight or affine.bias:
         expect.size(b, x, 1, stored.numel)
     expect.multiple(b, x, 1, groups)
@@ -98,7 +98,7 @@ def cross_map_norm(b: Builder, x: Value, size: int, alpha: float, beta: float, k
 
 
 def unit_length(b: Builder, x: Value, axis: int, p: float, eps: float) -> Value:
-    """As in Torch7 and BigDL, where `eps` is added before the root is taken."""
+    """`x` divided by its p-norm. As in Torch7 and BigDL, `eps` is added before the root is taken."""
     if p == math.inf:
         return divide(b, x, add(b, vector_norm(b, x, axis, p), eps))
     total = reduce(b, "Sum", power(b, b.emit("Abs", x), p), [axis], keep=True)

@@ -25,10 +25,10 @@ def pad(b: Builder, x: Value, margins: Margins, mode: Mode = "constant", fill: f
     return _crop(b, grow(b, x, growth, mode, fill), crops)
 
 
-def at_one_end(b: Builder, x: Value, axis: int, cells: int, fill: float) -> Value:
-    """A negative number of `cells` goes before the input, and crops nothing."""
+def at_one_end(b: Builder, x: Value, axis: int, amount: int, fill: float) -> Value:
+    """`x` padded by `amount` at the end of `axis`, or at its start if that is negative."""
     later_axes = x.rank - 1 - expect.axis(b, x, axis)
-    return grow(b, x, [(max(-cells, 0), max(cells, 0)), *[(0, 0)] * later_axes], fill=fill)
+    return grow(b, x, [(max(-amount, 0), max(amount, 0)), *[(0, 0)] * later_axes], fill=fill)
 
 
 def grow(b: Builder, x: Value, margins: Sequence[tuple[Dim, Dim]], mode: Mode = "constant", fill: float = 0) -> Value:

@@ -1,4 +1,4 @@
-"""Layers that trade cells for channels."""
+"""Layers that trade positions for channels."""
 
 from collections.abc import Sequence
 
@@ -41,7 +41,7 @@ def channel_shuffle(b: Builder, x: Value, groups: int) -> Value:
 
 
 def unfold(b: Builder, x: Value, axes: Sequence[Axis]) -> Value:
-    """[N, C, H, W] to [N, C * cells of a window, windows]."""
+    """[N, C, H, W] to [N, C * elements of a window, windows]."""
     fit = sliding.fit(b, x, Slide("conv", tuple(axes)), "torch")
     x = pad.grow(b, x, fit.pads)
     for index in (1, 0):
@@ -59,13 +59,13 @@ def fold(b: Builder, x: Value, sizes: Sequence[int], axes: Sequence[Axis]) -> Va
     if min(rooms) < 0:
         raise b.unsupported("its kernel is larger than its output")
     counts = [room // axis.stride + 1 for room, axis in zip(rooms, axes, strict=True)]
-    cells = axes[0].kernel * axes[1].kernel
-    expect.multiple(b, x, 1, cells)
+    area = axes[0].kernel * axes[1].kernel
+    expect.multiple(b, x, 1, area)
     expect.size(b, x, 2, counts[0] * counts[1])
-    batch, channels = x.shape[0], x.shape[1] // cells
-    windows = layout.reshape(b, x, (batch * channels, cells, *counts))
-    identity = b.emit("EyeLike", filled(b, (cells, cells), 0))
-    kernel = layout.reshape(b, identity, (cells, 1, axes[0].kernel, axes[1].kernel))
+    batch, channels = x.shape[0], x.shape[1] // area
+    windows = layout.reshape(b, x, (batch * channels, area, *counts))
+    identity = b.emit("EyeLike", filled(b, (area, area), 0))
+    kernel = layout.reshape(b, identity, (area, 1, axes[0].kernel, axes[1].kernel))
     covered = [(count - 1) * axis.stride + axis.span for count, axis in zip(counts, axes, strict=True)]
     options = sliding.attributes(Slide("deconv", tuple(axes)))
     y = b.emit("ConvTranspose", windows, kernel, shape=(windows.shape[0], 1, *covered), **options)

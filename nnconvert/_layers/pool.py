@@ -29,7 +29,7 @@ def max_pool(
 def max_pool_with_indices(
     b: Builder, x: Value, axes: Sequence[Axis], convention: Convention = "torch", *, ceil: bool = False
 ) -> tuple[Value, Value]:
-    """Also gives where each maximum was, counted from 0 within its own channel's flattened map."""
+    """The maxima, and where each maximum was, counted from 0 within its own channel's flattened map."""
     slide = Slide("maxpool", tuple(axes), ceil)
     fit = sliding.fit(b, x, slide, convention)
     grown, pads = sliding.padded(b, x, fit.pads, _lowest(convention), [axis.kernel for axis in axes])
@@ -38,10 +38,10 @@ def max_pool_with_indices(
     y, flat = b.emit_several("MaxPool", grown, results=results, pads=pads, **sliding.attributes(slide))
     if grown is x:
         return y, b.emit("Mod", flat, b.sizes([product(x.shape[2:])]), dtype=INT64)
-    cells = layout.reshape(b, arithmetic.positions(b, product(x.shape[2:])), x.shape[2:])
+    places = layout.reshape(b, arithmetic.positions(b, product(x.shape[2:])), x.shape[2:])
     margins = b.sizes([sides[end] for end in (0, 1) for sides in fit.pads])
-    cells = layout.flatten(b, b.emit("Pad", cells, margins, shape=grown.shape[2:]), 0)
-    return y, b.emit("Gather", cells, b.emit("Mod", flat, b.sizes(cells.shape), dtype=INT64), shape=shape)
+    places = layout.flatten(b, b.emit("Pad", places, margins, shape=grown.shape[2:]), 0)
+    return y, b.emit("Gather", places, b.emit("Mod", flat, b.sizes(places.shape), dtype=INT64), shape=shape)
 
 
 def max_unpool(b: Builder, x: Value, indices: Value, sizes: Sequence[Dim]) -> Value:
@@ -68,8 +68,8 @@ def average_pool(
         raise b.unsupported("an average pooling cannot be dilated")
     fit = sliding.fit(b, x, slide, convention)
     if divisor is not None:
-        cells = math.prod(axis.kernel for axis in axes)
-        return arithmetic.multiply(b, _mean_of_whole_windows(b, x, slide, fit), cells / divisor)
+        area = math.prod(axis.kernel for axis in axes)
+        return arithmetic.multiply(b, _mean_of_whole_windows(b, x, slide, fit), area / divisor)
     if count_padding and fit.pads == fit.stated:
         return _mean_of_whole_windows(b, x, slide, fit)
     if count_padding:

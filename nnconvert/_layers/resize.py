@@ -1,6 +1,6 @@
 """Resampling of a batch with its channels first, with PyTorch's arithmetic.
 
-ONNX's Resize serves wherever it agrees at every input size. Elsewhere the cells are picked and weighted by hand:
+ONNX's Resize serves wherever it agrees at every input size. Elsewhere the elements are picked and weighted by hand:
 Resize rounds its output size in float32, and breaks the ties of nearest-neighbour sampling in another way.
 """
 
@@ -78,9 +78,9 @@ def _resample(b: Builder, x: Value, sizes: Sequence[Dim], factors: Sequence[floa
             taps = _taps(b, b.floats(positions(b, size)), step, mode)
         last = b.sizes([x.shape[axis] - 1])
         parts = []
-        for cell, weight in taps:
-            cell = binary(b, "Min", binary(b, "Max", b.cast(cell, INT64), 0, INT64), last, INT64)
-            part = layout.take(b, b.floats(x), axis, cell)
+        for index, weight in taps:
+            index = binary(b, "Min", binary(b, "Max", b.cast(index, INT64), 0, INT64), last, INT64)
+            part = layout.take(b, b.floats(x), axis, index)
             trailing = (1,) * (x.rank - 1 - axis)
             parts.append(multiply(b, part, layout.reshape(b, weight, (size, *trailing))) if weight else part)
         x = reduce(lambda left, right: add(b, left, right), parts)
@@ -88,7 +88,7 @@ def _resample(b: Builder, x: Value, sizes: Sequence[Dim], factors: Sequence[floa
 
 
 def _step(b: Builder, old: Dim, new: Dim, factor: float | None, mode: Mode, sizes: Sequence[Dim]) -> Value:
-    """The distance between output cells, in input cells."""
+    """The distance between output elements, in input elements."""
     ratio = divide(b, b.sizes([old]), b.sizes([new]))
     if factor is None:
         return ratio
@@ -105,7 +105,7 @@ def _step(b: Builder, old: Dim, new: Dim, factor: float | None, mode: Mode, size
 
 
 def _taps(b: Builder, outputs: Value, step: Value, mode: Mode) -> list[tuple[Value, Value | None]]:
-    """The input cells that each output reads, before they are clamped, with their weights."""
+    """The input elements that each output reads, before they are clamped, with their weights."""
     if mode == "nearest":
         return [(multiply(b, outputs, step), None)]
     centres = multiply(b, add(b, outputs, 0.5), step)

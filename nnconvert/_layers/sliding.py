@@ -26,7 +26,7 @@ class Fit(NamedTuple):
 
 
 def fit(b: Builder, x: Value, slide: Slide, convention: Convention) -> Fit:
-    """For a batch with its channels first. Records the layer's window."""
+    """Where the windows fall on a channels-first batch. It records the layer's window."""
     sizes = spatial_sizes(b, x, len(slide.axes))
     try:
         placement = window.place(slide, samples(sizes), convention)
@@ -86,7 +86,7 @@ def _stated_pads(axis: Axis, size: Dim) -> tuple[Dim, Dim]:
 
 
 def _floor_pads(slide: Slide, convention: Convention, axis: Axis, stated: tuple[Dim, Dim]) -> tuple[Dim, Dim]:
-    """Rounding up is rounding down with stride - 1 more cells; a window starts inside if fewer than its span follow."""
+    """Rounding up is rounding down with stride - 1 more pads; a window starts inside if fewer than its span follow."""
     if isinstance(axis.padding, str):
         return stated
     before, after = axis.padding

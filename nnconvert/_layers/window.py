@@ -99,7 +99,7 @@ def drops_last_window(slide: Slide, convention: Convention) -> bool:
 
 
 def same_pads(axis: Axis, size: int) -> Pads:
-    """The least padding that gives ceil(size / stride) outputs. Its odd cell goes last, or first for same_lower."""
+    """The least padding that gives ceil(size / stride) outputs. Its odd element goes last, or first for same_lower."""
     total = max(0, (_ceil_div(size, axis.stride) - 1) * axis.stride + axis.span - size)
     return _split(total, axis)
 

@@ -1,4 +1,4 @@
-"""What there is to say about one sliding window: its formula, the cells it skips, and each framework's catches."""
+"""What there is to say about one sliding window: its formula, the elements it skips, and each framework's catches."""
 
 from collections.abc import Sequence
 
@@ -36,7 +36,7 @@ def missing_option(slide: Slide, convention: Convention) -> str | None:
 
 
 def catches(slide: Slide, sizes: Shape, outputs: Shape, padding: Sequence[Pads], convention: Convention) -> list[str]:
-    """Where the answer is right, but would still surprise."""
+    """Notes for where the answer is right, but would still surprise."""
     axes = list(zip(slide.axes, sizes, outputs, padding, strict=True))
     past_the_input = any((output - 1) * axis.stride >= size + pads[0] for axis, size, output, pads in axes)
     layer_refuses = any(pads[0] > axis.kernel // 2 or size < axis.kernel for axis, size, _, pads in axes)
@@ -73,10 +73,10 @@ def formula(slide: Slide, axis: Axis, convention: Convention) -> str:
 
 
 def unread_cells(axis: Axis, size: int, output: int, pads: Pads) -> int:
-    """How many of the input's cells no window reads."""
+    """How many of the input's elements no window reads."""
     read = 0
     counted_up_to: dict[int, int] = {}
-    # One tap reads every stride-th cell, so only taps with the same remainder can read a cell twice.
+    # One tap reads every stride-th element, so only taps with the same remainder can read an element twice.
     for tap in range(axis.kernel):
         first, remainder = divmod(tap * axis.dilation - pads[0], axis.stride)
         start = max(first, counted_up_to.get(remainder, 0))

@@ -51,7 +51,7 @@ class TensorReader:
         return list(dict.fromkeys(source.shown_as for source in self._sources.values() if source))
 
     def dense(self, message: Message) -> Tensor | None:
-        """None for strings, and for types newer than this table."""
+        """The tensor in a TensorProto; None for strings, and for types newer than this table."""
         dtype = DTYPES.get(message.integer(pb.Tensor.DATA_TYPE))
         if dtype is None:
             return None

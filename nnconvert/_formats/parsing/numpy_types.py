@@ -11,7 +11,7 @@ _KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
 
 
 def array_dtype(code: object) -> DType | None:
-    """For a code such as '<f4'. None for text, objects, dates and records."""
+    """The dtype of a code such as '<f4'; None for text, objects, dates and records."""
     found = re.fullmatch(r"[<>|=]?([bfiuc])(\d\d?)", code) if isinstance(code, str) else None
     if not found:
         return None

@@ -61,6 +61,6 @@ def _as_coordinates(layout: str, compressed: Array, plain: Array, values: Array)
 def _unblocked(coordinates: Array, blocks: Array) -> tuple[Array, Array]:
     count, height, width, *dense = blocks.shape
     which, row, column = np.indices((count, height, width)).reshape(3, count * height * width)
-    cells = coordinates[:, which]
-    cells[-2], cells[-1] = cells[-2] * height + row, cells[-1] * width + column
-    return cells, blocks.reshape(len(which), *dense)
+    elements = coordinates[:, which]
+    elements[-2], elements[-1] = elements[-2] * height + row, elements[-1] * width + column
+    return elements, blocks.reshape(len(which), *dense)

@@ -1,17 +1,20 @@
 """Pickled `nn.Module` objects as Modules."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from nnconvert import _limits
 from nnconvert._formats.parsing.budget import Budget
 from nnconvert._formats.pytorch.options import shown_options
-from nnconvert._formats.pytorch.packed import packed_weights
 from nnconvert._model.module import Module
 from nnconvert._model.record import Record, Reference
 from nnconvert._model.tensor import Tensor
 from nnconvert._model.walk import members, walk
 
 _TABLES = ("_parameters", "_buffers", "_modules")
+_DEEPEST = 8
+# Where a module keeps them; "state" stands for a whole module that pickles itself as a tuple.
+_PACKED_ATTRIBUTES = ("_packed_params", "_packed_weight", "param", "state")
 
 
 class ModuleMaker:
@@ -76,7 +79,7 @@ class ModuleMaker:
         for name, value in children.items():
             self._adopt(module, name, value)
         if _is_quantized(module.class_name):
-            module.parameters |= packed_weights(module.attributes, self._budget)
+            module.parameters |= _packed_weights(module.attributes, self._budget)
         module.options = shown_options(module)
         self._ancestors.remove(module)
 
@@ -119,3 +122,24 @@ def _class_name(record: Record) -> str:
     if isinstance(maker, Record) and len(maker.args) == 4 and isinstance(name := maker.args[1], str):
         return f"__main__.{name[: _limits.IDENTIFIER.most]}"
     return record.class_name
+
+
+def _packed_weights(attributes: dict[str, Any], budget: Budget) -> dict[str, Tensor]:
+    """A layer has one weight and perhaps a bias; a recurrent cell has more, which are numbered."""
+    packed = [attributes.get(name) for name in _PACKED_ATTRIBUTES]
+    tensors = [
+        tensor for tensor in _tensors(packed, budget, 0) if tensor.dtype.kind in ("quantized", "packed", "float")
+    ]
+    if len(tensors) > 2:
+        return {f"packed{index}": tensor for index, tensor in enumerate(tensors)}
+    return dict(zip(("weight", "bias"), tensors, strict=False))
+
+
+def _tensors(value: object, budget: Budget, depth: int) -> Iterator[Tensor]:
+    budget.spend(1)
+    if isinstance(value, Tensor):
+        yield value
+    elif depth < _DEEPEST:
+        parts = (value.state,) if isinstance(value, Record) else value if isinstance(value, tuple | list) else ()
+        for part in parts:
+            yield from _tensors(part, budget, depth + 1)

@@ -74,7 +74,7 @@ class _ModuleReader:
         return state
 
     def _class_of(self, value: object) -> _Class | None:
-        """None for anything but a module."""
+        """The declared class of `value`; None for anything but a module."""
         if not isinstance(value, Record) or not isinstance(value.maker, Reference):
             return None
         file = f"code/{value.maker.module.replace('.', '/')}.py"

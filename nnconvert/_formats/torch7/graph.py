@@ -17,7 +17,7 @@ def graph_children(fields: dict[str, Any]) -> list[tuple[Any, Module]]:
 
 
 def graph_steps(fields: dict[str, Any], child_names: list[str]) -> tuple[Step, ...] | None:
-    """None for a graph that runs in another way: those of 2013 have dispatching nodes and criteria."""
+    """The dataflow; None for a graph that runs in another way: those of 2013 have dispatching nodes and criteria."""
     first, last = _data(fields.get("innode")), _data(fields.get("outnode"))
     names = iter(child_names)
     positions: dict[int, int] = {}

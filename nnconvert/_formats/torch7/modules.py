@@ -6,10 +6,9 @@ from typing import Any
 
 from nnconvert import _limits
 from nnconvert._errors import damaged
-from nnconvert._formats.parsing.layer_names import named_children, with_gradients
+from nnconvert._formats.parsing.layer_names import named_children, pop_window, with_gradients
 from nnconvert._formats.torch7.graph import NODE_FIELDS, graph_children, graph_steps
 from nnconvert._formats.torch7.objects import Parsed
-from nnconvert._formats.torch7.options import options_of
 from nnconvert._model.module import Module
 from nnconvert._model.record import Record
 from nnconvert._model.storage import Bytes
@@ -17,6 +16,20 @@ from nnconvert._model.tensor import Tensor
 
 _WEIGHT_NORM_PARAMETERS = ("v", "g")
 DEFAULT_EPS = 1e-5
+_CHANNELS = ("nInputPlane", "nOutputPlane", "inputFrameSize", "outputFrameSize")
+_NOT_SETTINGS = frozenset(
+    {
+        "train", "name", "output", "gradInput", "numElements", "nelement", "batchsize", "iSize", "iwidth", "iheight",
+        "itime", "inputSize", "outputSize", "outSize", "offsets", "verbose", "fastest_mode", "input_offset",
+        "output_offset", "weight_offset", "bias_offset", "extraBufferSizeInBytes", "prev_batch_size", "prev_N",
+    }
+)  # fmt: skip
+_GOES_WITHOUT_SAYING = {
+    "inplace": False, "ceil_mode": False, "stochastic_inference": False, "sizeAverage": False, "groups": 1,
+    "affine": True, "divide": True, "count_include_pad": True, "squeeze": True, "v2": True, "threshold": 0, "val": 0,
+}  # fmt: skip
+_LONGEST_LIST = 8
+_LONGEST_TEXT = 80
 
 
 def build_tree(parsed: Parsed) -> Any:
@@ -78,7 +91,7 @@ def _fill(module: Module, fields: dict[str, Any], names: dict[Module, Any]) -> N
         tensors["running_var"] = _variance(tensors["running_std"], fields.get("eps", DEFAULT_EPS))
     module.parameters = {name: tensors[name] for name in _parameter_names(module, tensors) if name in tensors}
     module.buffers = {name: tensors[name] for name in ("running_mean", "running_var") if name in tensors}
-    module.options = options_of(fields)
+    module.options = _options_of(fields)
     taken = set(module.own_tensors())
     children = fields.get("modules")
     if module.class_name == "nn.gModule" or "forwardnodes" in fields:
@@ -97,7 +110,7 @@ def _parameter_names(module: Module, tensors: dict[str, Tensor]) -> list[str]:
 
 
 def _check_depth(module: Module, depth: int, heights: dict[Module, int]) -> int:
-    """Also refuses a module inside itself, whose depth has no end."""
+    """The tree's height. It refuses one too deep, and a module inside itself, whose depth has no end."""
     _limits.TREE_DEPTH.check(depth + heights.get(module, 0))
     if module not in heights:
         heights[module] = max((1 + _check_depth(c, depth + 1, heights) for c in module.children.values()), default=0)
@@ -122,3 +135,25 @@ def _variance(inverse_deviation: Tensor, eps: object) -> Tensor:
 
     computed = Tensor.computed(inverse_deviation.dtype, inverse_deviation.shape, produce)
     return replace(computed, device=inverse_deviation.device)
+
+
+def _options_of(fields: dict[str, Any]) -> dict[str, Any]:
+    settings = {
+        name: value
+        for name, value in sorted(fields.items())
+        if not name.startswith("_")
+        and name not in _NOT_SETTINGS
+        and _is_plain(value)
+        and value != _GOES_WITHOUT_SAYING.get(name)
+    }
+    if "modules" in fields:
+        settings.pop("size", None)  # Concat's last output size
+    channels = {name: settings.pop(name) for name in _CHANNELS if name in settings}
+    window = pop_window(settings)
+    return channels | window | settings
+
+
+def _is_plain(value: object, levels: int = 2) -> bool:
+    if isinstance(value, list):
+        return levels > 0 and 0 < len(value) <= _LONGEST_LIST and all(_is_plain(item, levels - 1) for item in value)
+    return isinstance(value, int | float) or (isinstance(value, str) and len(value) <= _LONGEST_TEXT)

@@ -92,11 +92,9 @@ def _narrow(layer: BigDLSettings, x: Value) -> Value:
     axis, start, length = layer.axis("dimension", x), layer.integer("offset") - 1, layer.integer("length")
     if start < 0 or length == 0:
         raise layer.bad_setting("offset" if start < 0 else "length")
-    return (
-        layout.crop(layer.b, x, axis, start, -length - 1)
-        if length < 0
-        else layout.narrow(layer.b, x, axis, start, length)
-    )
+    if length < 0:
+        return layout.crop(layer.b, x, axis, start, -length - 1)
+    return layout.narrow(layer.b, x, axis, start, length)
 
 
 def _padding(layer: BigDLSettings, x: Value) -> Value:

@@ -34,9 +34,8 @@ def _softplus(layer: BigDLSettings, x: Value) -> Value:
 
 
 def _prelu(layer: BigDLSettings, x: Value) -> Value:
-    return activation.prelu(
-        layer.b, x, layer.tensor("weight"), expect.channel_axis(layer.b, x) if layer.integer("nOutputPlane") else 0
-    )
+    axis = expect.channel_axis(layer.b, x) if layer.integer("nOutputPlane") else 0
+    return activation.prelu(layer.b, x, layer.tensor("weight"), axis)
 
 
 def _power(layer: BigDLSettings, x: Value) -> Value:
@@ -92,9 +91,8 @@ def _lookup(layer: BigDLSettings, x: Value) -> Value:
 
 def _batch_norm(layer: BigDLSettings, x: Value) -> Value:
     affine = norm.Affine(layer.tensor("weight"), layer.tensor("bias")) if layer.flag("affine") else norm.Affine()
-    return norm.batch_norm(
-        layer.b, x, layer.tensor("running_mean"), layer.tensor("running_var"), affine, layer.number("eps")
-    )
+    statistics = layer.tensor("running_mean"), layer.tensor("running_var")
+    return norm.batch_norm(layer.b, x, *statistics, affine, layer.number("eps"))
 
 
 def _cross_map_lrn(layer: BigDLSettings, x: Value) -> Value:
@@ -102,9 +100,8 @@ def _cross_map_lrn(layer: BigDLSettings, x: Value) -> Value:
     if size < 1 or size % 2 == 0:
         raise layer.bad_setting("size")
     expect.rank(layer.b, x, 4)
-    return layer.on_maps(
-        x, 2, lambda maps: norm.local_response_norm(layer.b, maps, size, *map(layer.number, ("alpha", "beta", "k")))
-    )
+    alpha, beta, k = map(layer.number, ("alpha", "beta", "k"))
+    return layer.on_maps(x, 2, lambda maps: norm.local_response_norm(layer.b, maps, size, alpha, beta, k))
 
 
 def _normalize(layer: BigDLSettings, x: Value) -> Value:

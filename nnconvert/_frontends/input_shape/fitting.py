@@ -33,7 +33,7 @@ class FittingSizes:
 
 
 def fitting_sizes(lowering: Lowering, graph: Graph) -> list[FittingSizes]:
-    """For the spatial and sequence axes. Those of one size vary together, as in a square image."""
+    """The sizes that fit on the spatial and sequence axes. Those of one size vary together, as in a square image."""
     by_size: dict[int, list[tuple[int, int]]] = {}
     spatial, _ = trace(graph)
     for index, port in enumerate(graph.inputs):

@@ -17,7 +17,7 @@ _MOST_VALUES_IN_A_LAYER = 1 << 23
 
 
 def guess(lowering: Lowering, hints: Sequence[Shapes] = ()) -> Graph | None:
-    """`hints` are shapes to start from."""
+    """The graph at the likeliest shapes; None if none fit. `hints` are shapes to start from."""
     for wanted in (_keeping_the_batch(lowering), lowering):
         for start in (*hints, (usual_shape(2),)):
             if shapes := find_shapes(wanted, start):
@@ -26,7 +26,7 @@ def guess(lowering: Lowering, hints: Sequence[Shapes] = ()) -> Graph | None:
 
 
 def guess_free_axes(lowering: Lowering, declared: Sequence[Port]) -> Graph | None:
-    """For a model that states its inputs' ranks and some of their sizes."""
+    """The graph at shapes that fit, for a model that states its inputs' ranks and some of their sizes."""
 
     def filled(port: Port) -> Shape:
         usual = (1, *[USUAL_SIZES.get(len(port.axes), 1)] * len(port.axes))
@@ -44,7 +44,7 @@ def attempt(lowering: Lowering, shapes: Shapes) -> Graph | None:
 
 
 def _keeping_the_batch(lowering: Lowering) -> Lowering:
-    """Also refuses shapes that only fit because a layer mistakes the batch axis, or spills other axes into it."""
+    """A lowering that also refuses shapes for which a layer mistakes the batch axis, or spills others into it."""
 
     def lower(shapes: Sequence[Shape]) -> Graph:
         graph = lowering(shapes)
@@ -72,7 +72,7 @@ def _as_image(lowering: Lowering, graph: Graph) -> Graph:
 
 
 def _with_usual_sizes(lowering: Lowering, graph: Graph) -> Graph:
-    """For the axes that no layer has asked anything of."""
+    """The graph with usual sizes on the axes that no layer has asked anything of."""
     spatial, _ = trace(graph)
     for index, port in enumerate(graph.inputs):
         others = [axis for axis in range(1, len(port.shape)) if axis not in spatial]
@@ -94,13 +94,13 @@ def _with_usual_sizes(lowering: Lowering, graph: Graph) -> Graph:
 
 
 def _starts_from_a_code(graph: Graph) -> bool:
-    """A generator's first layer spreads a single cell over its kernel."""
+    """A generator's first layer spreads a single element over its kernel."""
     window = graph.layers[0].window if graph.layers else None
     return bool(window and window.transposed and max(window.stride) == 1 and not any(map(any, window.pads)))
 
 
 def _with_one_sample(lowering: Lowering, graph: Graph) -> Graph:
-    """Unless that would change what the model does."""
+    """The graph for a batch of one, unless that would change what the model does."""
     batch = [(index, port.axes.index("batch")) for index, port in enumerate(graph.inputs) if "batch" in port.axes]
     sequence = [(index, 0) for index, axis in batch if axis]  # where that comes first
     single = attempt(lowering, resized(resized(shapes_of(graph), batch, 1), sequence, USUAL_SIZES[2]))

@@ -14,7 +14,7 @@ from nnconvert._model.tensor import Shape, Tensor
 
 
 def cached_shapes(checkpoint: Checkpoint) -> list[Shapes]:
-    """They may be stale, so they are only where a search starts."""
+    """The input shapes that the saved buffers imply. They may be stale, so they are only where a search starts."""
     first = checkpoint.module
     if first.framework != "torch7":
         return []

@@ -21,7 +21,7 @@ def _axes(layer: PyTorchSettings, count: int) -> list[Axis]:
     dilation = layer.integers("dilation", count, default=1)
     extra = layer.integers("output_padding", count, default=0, least=0)
     if not isinstance(layer.get("padding"), str):
-        pads = [(cells, cells) for cells in layer.integers("padding", count, default=0, least=0)]
+        pads = [(amount, amount) for amount in layer.integers("padding", count, default=0, least=0)]
         return list(map(Axis, kernel, stride, dilation, pads, extra))
     axes = list(map(Axis, kernel, stride, dilation))
     is_same = layer.choice("padding", ("same", "valid")) == "same"

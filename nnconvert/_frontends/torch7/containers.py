@@ -1,6 +1,7 @@
 """Containers, and the layers that take or give tables."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial, reduce
 
@@ -8,12 +9,16 @@ from nnconvert import _limits
 from nnconvert._frontends import tables
 from nnconvert._frontends.outputs import Outputs
 from nnconvert._frontends.torch7.settings import Torch7Settings
-from nnconvert._frontends.torch7.weight_norm import normalized_weight
 from nnconvert._layers import arithmetic, expect, layout, pad
 from nnconvert._layers.arithmetic import Binary
 from nnconvert._layers.size import Dim, larger, sample
 from nnconvert._layers.value import Data, Value
+from nnconvert._model.dtype import FLOAT32
 from nnconvert._model.module import Module
+from nnconvert._model.storage import Bytes
+from nnconvert._model.tensor import Tensor
+
+_WEIGHT_NORM_EPS = 1e-4  # under the root
 
 
 def _children(layer: Torch7Settings) -> list[tuple[str, Module]]:
@@ -28,16 +33,34 @@ def _first_child(layer: Torch7Settings, data: Data) -> Data:
 
 
 def _inception(layer: Torch7Settings, data: Data) -> Data:
-    return layout.batched(
-        layer.b, expect.tensor(layer.b, data), 4, lambda x: expect.tensor(layer.b, _first_child(layer, x))
-    )
+    b = layer.b
+    return layout.batched(b, expect.tensor(b, data), 4, lambda x: expect.tensor(b, _first_child(layer, x)))
 
 
 def _weight_norm(layer: Torch7Settings, data: Data) -> Data:
     step, child = _children(layer)[0]
-    return layer.walk.run(
-        step, replace(child, parameters=child.parameters | {"weight": normalized_weight(layer)}), data
-    )
+    parameters = child.parameters | {"weight": _normalized_weight(layer)}
+    return layer.walk.run(step, replace(child, parameters=parameters), data)
+
+
+def _normalized_weight(layer: Torch7Settings) -> Tensor:
+    """The child's weight, which nn.WeightNorm saves as a direction `v` and a length `g` for each output."""
+    directions, lengths = layer.tensor("v"), layer.tensor("g")
+    shape, output_axis = layer.sizes("viewOut"), layer.count("outputDim") - 1  # viewOut has the outputs first
+    if math.prod(shape) != directions.numel or shape[:1] != (lengths.numel,) or output_axis >= len(shape):
+        raise layer.b.unsupported("its v, g and viewOut do not fit together")
+
+    def produce() -> Iterator[Bytes]:
+        from nnconvert._model.arrays import array_bytes, to_array
+
+        rows = to_array(directions).astype("float32", copy=False).reshape(lengths.numel, -1)
+        norms = ((rows * rows).sum(axis=1) + _WEIGHT_NORM_EPS) ** 0.5
+        rows *= (to_array(lengths).reshape(-1) / norms)[:, None]
+        yield array_bytes(rows)
+
+    order = list(range(1, len(shape)))
+    order.insert(output_axis, 0)
+    return Tensor.computed(FLOAT32, shape, produce).permute(order)
 
 
 def _graph(layer: Torch7Settings, data: Data) -> Data:
@@ -74,7 +97,7 @@ def _concat(layer: Torch7Settings, data: Data) -> Data:
 
 
 def _depth_concat(layer: Torch7Settings, data: Data) -> Data:
-    """Centres smaller outputs in zeros. An odd cell goes after."""
+    """Centres smaller outputs in zeros. An odd element goes after."""
     parts = expect.tensors(layer.b, layer.walk.memory.current(tables.concat_table(layer.walk, layer.module, data)))
     axis = layer.axis("dimension", parts[0])
     for part in parts:
@@ -84,7 +107,7 @@ def _depth_concat(layer: Torch7Settings, data: Data) -> Data:
     for part in parts:
         room: list[Dim] = [0 if most is dim else most - dim for most, dim in zip(largest, part.shape, strict=True)]
         room[axis] = 0
-        grown.append(pad.grow(layer.b, part, [(cells // 2, cells - cells // 2) for cells in room]))
+        grown.append(pad.grow(layer.b, part, [(gap // 2, gap - gap // 2) for gap in room]))
     return _joined(layer, parts, layout.concat(layer.b, grown, axis))
 
 

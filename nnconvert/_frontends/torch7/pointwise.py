@@ -32,9 +32,8 @@ def _operator(op: str, layer: Torch7Settings, x: Value) -> Value:
 
 def _leaky_relu(layer: Torch7Settings, x: Value) -> Value:
     """waifu2x wrote its own, at first under nn's name."""
-    return activation.leaky_relu(
-        layer.b, x, layer.number("negative_scale" if layer.has("negative_scale") else "negval")
-    )
+    slope = layer.number("negative_scale" if layer.has("negative_scale") else "negval")
+    return activation.leaky_relu(layer.b, x, slope)
 
 
 def _prelu(layer: Torch7Settings, x: Value) -> Value:

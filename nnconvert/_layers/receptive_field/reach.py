@@ -1,4 +1,4 @@
-"""Which cells of one input axis each position of a later value depends on."""
+"""Which elements of one input axis each position of a later value depends on."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,7 @@ _LONGEST_PERIOD = 4096
 
 
 class Reach(NamedTuple):
-    """The extents of the first few positions, which then repeat, `step` input cells further on each time.
+    """The extents of the first few positions, which then repeat, `step` input elements further on each time.
 
     One position would do for convolutions. After an upsampling, neighbours reach differently far.
     The axis counts as endless, so an extent may lie in the padding.
