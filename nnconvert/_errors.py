@@ -31,6 +31,10 @@ class OutputError(NnconvertError):
     """An output could not be written. Whatever was there before is untouched."""
 
 
+class OutputWarning(UserWarning):
+    """An output's folder holds other files that the user should know of. The command line prints it as a note."""
+
+
 class MismatchError(NnconvertError):
     """A verification failed: the converted model does not compute what the original does."""
 

@@ -86,6 +86,15 @@ def test_trouble_while_writing_shards_leaves_the_earlier_output(small, trouble, 
     assert {path: path.read_bytes() for path in (small / "out").iterdir()} == earlier
 
 
+@on_linux
+@pytest.mark.parametrize(("inherited", "code"), [("SIG_DFL", 130), ("SIG_IGN", 0)], ids=["closed terminal", "nohup"])
+def test_a_hang_up_leaves_nothing_half_written(small, inherited, code):
+    trouble = f"import signal; signal.signal(signal.SIGHUP, signal.{inherited})\n"
+    trouble += SIGNAL_AT_SECOND_SHARD.format(int(signal.SIGHUP))
+    done = run(small, "export", "model.pth", "--safetensors", "-o", "out", "--max-shard-size", "10kB", before=trouble)
+    assert (done.returncode, (small / "out").exists()) == (code, code == 0)
+
+
 def test_a_reader_that_leaves_early_is_no_error(tmp_path):
     torch.save({f"layer{n}.weight": torch.ones(1) for n in range(4000)}, tmp_path / "model.pth")
     command = [sys.executable, "-m", "nnconvert", "inspect", "model.pth", "--params"]

@@ -3,16 +3,18 @@
 import gc
 import signal
 import sys
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable
+from functools import partial
 from importlib import import_module
 from io import TextIOWrapper
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from nnconvert import __version__
-from nnconvert._cli.terminal import print_error
-from nnconvert._errors import MismatchError, NnconvertError
+from nnconvert._cli.terminal import print_error, print_notes
+from nnconvert._errors import MismatchError, NnconvertError, OutputWarning
 
 # Each is a module here, with a function named `command`.
 COMMANDS = ("inspect", "export", "shapes", "copy", "diff", "scaling", "run", "profile", "build")
@@ -55,7 +57,9 @@ def run(arguments: list[str]) -> int:
     # Building only the command that was typed saves a tenth of the start-up.
     app = make_app([name for name in COMMANDS if [name] == arguments[:1]] or COMMANDS)
     try:
-        app(arguments, prog_name="nnconvert")
+        with warnings.catch_warnings(action="always", category=OutputWarning):
+            warnings.showwarning = partial(_show_warning, warnings.showwarning)
+            app(arguments, prog_name="nnconvert")
     except SystemExit as done:
         return int(done.code or 0)
     except NnconvertError as error:
@@ -67,8 +71,22 @@ def run(arguments: list[str]) -> int:
     return 0
 
 
+def _show_warning(as_usual: Callable[..., None], message: Warning | str, *details: Any, **more: Any) -> None:
+    if isinstance(message, OutputWarning):
+        print_notes([str(message)])
+    else:
+        as_usual(message, *details, **more)
+
+
+def _hang_up(number: int, _frame: object) -> None:
+    signal.signal(number, signal.SIG_IGN)  # the terminal and the shell each send one, and the clean-up must finish
+    raise KeyboardInterrupt
+
+
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that half-written outputs are removed
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
+        signal.signal(signal.SIGHUP, _hang_up)
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

@@ -1,7 +1,6 @@
 """Exports weights as safetensors, .pth or .npz, in one file or in Hugging Face shards."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 from nnconvert import _limits
 from nnconvert._errors import UnsupportedError
 from nnconvert._formats.write.output import Stage, staged_folder
+from nnconvert._formats.write.paths import replace_earlier_weights
 from nnconvert._formats.write.stream import Track
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import DType
@@ -63,6 +63,7 @@ def export_weights(
         paths = [stage.path(name) for name in shards]
         if options.max_shard_bytes:
             paths += _write_index(stage, out, shards, notes)
+        replace_earlier_weights(stage, out.name, is_sharded=len(shards) > 1)
         for path, shard in zip(paths, shards.values(), strict=False):
             write_weights(path, to, shard, checkpoint, meter.track)
     if overflows:
@@ -129,12 +130,6 @@ def _split(tensors: Tensors, out: Path, most_bytes: int | None) -> dict[str, Ten
 
 
 def _write_index(stage: Stage, out: Path, shards: dict[str, Tensors], notes: list[str]) -> list[Path]:
-    # An earlier export's files would be loaded in place of the new ones, so they are replaced too.
-    earlier = re.compile(rf"{re.escape(out.stem)}(-\d{{5}}-of-\d{{5}})?{re.escape(out.suffix)}")
-    for path in out.parent.iterdir():
-        if earlier.fullmatch(path.name):
-            stage.path(path.name)
-    index_path = stage.path(f"{out.name}.index.json")
     if not out.with_name("config.json").exists():
         notes.append("transformers also needs the model's config.json in that folder")
     if len(shards) == 1:
@@ -142,5 +137,6 @@ def _write_index(stage: Stage, out: Path, shards: dict[str, Tensors], notes: lis
         return []
     total = sum(tensor.nbytes for shard in shards.values() for tensor in shard.values())
     weight_map = {name: file for file, shard in shards.items() for name in shard}
+    index_path = stage.path(f"{out.name}.index.json")
     index_path.write_bytes(json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2).encode())
     return [index_path]

@@ -10,6 +10,7 @@ from nnconvert._formats.parsing.zip_archive import read_zip
 from nnconvert._formats.patch.archive import copy_archive, mend_checksums
 from nnconvert._formats.patch.edits import Edit, apply_edits, stored_edits
 from nnconvert._formats.write.output import Stage, names_a_folder, staged_folder
+from nnconvert._formats.write.paths import replace_earlier_weights
 from nnconvert._formats.write.stream import Track
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.source import Source
@@ -87,6 +88,8 @@ def _output_names(checkpoint: Checkpoint, out: str | os.PathLike[str]) -> tuple[
 
 def _write_files(stage: Stage, names: dict[Path, str], edits: dict[Path | None, list[Edit]], track: Track) -> None:
     paths = {file: stage.path(name) for file, name in names.items()}  # every name is checked before the long work
+    main = next(iter(names.values()))
+    replace_earlier_weights(stage, main.removesuffix(".index.json"), is_sharded=main.endswith(".index.json"))
     for file, path in paths.items():
         own = edits.get(file.absolute(), [])
         source = own[0].source if own else None

@@ -4,7 +4,7 @@ import io
 import zipfile
 from collections.abc import Mapping
 from itertools import chain
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
@@ -37,6 +37,11 @@ def _header(name: str, tensor: Tensor) -> bytes:
         )
     if "\0" in name or len(name.encode()) > _LONGEST_NAME_BYTES:
         raise UnsupportedError(f"{name[:80]} cannot name a member of an npz. Change it with --rename.")
+    member = PureWindowsPath(f"{name}.npy")  # which knows both separators
+    if member.root or ".." in member.parts:
+        raise UnsupportedError(
+            f"{name[:80]} would be unpacked outside the npz's folder. Change it with --rename, or use --safetensors."
+        )
     header = io.BytesIO()
     layout = {"descr": np.dtype(tensor.dtype.name).str, "fortran_order": False, "shape": tensor.shape}
     np.lib.format.write_array_header_1_0(header, layout)

@@ -1,78 +1,119 @@
 """Outputs appear whole or not at all: they are written in a hidden folder, then renamed into place together."""
 
 import os
+import re
 import shutil
-import tempfile
+import warnings
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from nnconvert._errors import OutputError, blaming
+from nnconvert._errors import OutputError, OutputWarning, blaming
+
+_PREFIX = ".nnconvert-"
+# On Windows, 0o700 gives an access list that the files would keep when they move out.
+_SCRATCH_MODE = 0o777 if os.name == "nt" else 0o700
+_TICK_NS = 100 if os.name == "nt" else 1
+_SECOND_NS = 10**9
 
 
 class Stage:
     """Files that are being written for one folder. They have their final names, so they can name each other."""
 
     def __init__(self, folder: Path, scratch: Path, force: bool, inputs: Iterable[Path]) -> None:
-        self._folder, self._force = folder, force
+        self.folder, self._force = folder, force
         self._inputs = {_identity(path) for path in inputs if path.exists()}
         self._new, self._old = scratch / "new", scratch / "old"
         self._new.mkdir()
         self._old.mkdir()
         self._names: dict[str, None] = {}
+        self._series: re.Pattern[str] | None = None
 
     def path(self, name: str) -> Path:
         """Where to write `name`. If nothing is written there, an earlier file of that name is removed."""
-        target = self._folder / name
+        target = self.folder / name
         with blaming(target):
             if target.is_dir():
                 raise OutputError("this is a folder. Name a file with -o.")
-            if target.exists() and _identity(target) in self._inputs:
+            if self.is_input(name):
                 raise OutputError("this is an input, and an input is never replaced. Name another output with -o.")
             if target.exists() and not target.is_file():
                 raise OutputError("this is not a regular file. Name another output with -o.")
-            if (target.exists() or target.is_symlink()) and not self._force:
+            if os.path.lexists(target) and not self._force:
                 raise OutputError("this file exists. Add --force to replace it, or name another output with -o.")
         self._names[name] = None
         return self._new / name
 
+    def is_input(self, name: str) -> bool:
+        return (self.folder / name).exists() and _identity(self.folder / name) in self._inputs
+
+    def replace_series(self, series: re.Pattern[str]) -> list[str]:
+        """Removes the other files with such names that we wrote, and returns those that we cannot show to be ours."""
+        self._series = series
+        others = [p for p in sorted(self.folder.iterdir()) if series.fullmatch(p.name) and p.name not in self._names]
+        for path in others:
+            if _time_past_mark(path) == 0:
+                self.path(path.name)
+        return [path.name for path in others if path.name not in self._names]
+
     def commit(self) -> None:
-        written = [name for name in self._names if (self._new / name).exists()]
+        written = [name for name in self._names if self.path(name).exists()]  # checks again, as time has passed
+        earlier = {name: (self.folder / name).stat() for name in self._names if (self.folder / name).exists()}
+        for name in written:
+            if self._series and self._series.fullmatch(name):
+                _mark(self._new / name)
+            if earlier and (name in earlier or self._series):  # new shards are as private as what they replace
+                _take_permissions(self._new / name, earlier.get(name) or next(iter(earlier.values())))
         if len(self._names) == len(written) == 1:
-            (self._new / written[0]).replace(self._folder / written[0])
+            self._publish(written[0])
             return
         try:
-            for name in self._names:
+            for name in self._names if self._force else ():  # all go first, so that old and new files never mix
                 with suppress(FileNotFoundError):
-                    (self._folder / name).replace(self._old / name)
+                    (self.folder / name).replace(self._old / name)
             for name in written:
-                (self._new / name).replace(self._folder / name)
+                self._publish(name)
         except BaseException:
             for name in written:
-                if not (self._new / name).exists():
-                    (self._folder / name).unlink()
-            for earlier in self._old.iterdir():
-                earlier.replace(self._folder / earlier.name)
+                with suppress(FileNotFoundError):
+                    if not (self._new / name).exists() or (self._new / name).samefile(self.folder / name):
+                        (self.folder / name).unlink()
+            for path in self._old.iterdir():
+                path.replace(self.folder / path.name)
             raise
+        self._old.rename(self._old.with_name("replaced"))
+
+    def _publish(self, name: str) -> None:
+        new, target = self._new / name, self.folder / name
+        if not self._force:
+            with suppress(OSError):
+                target.hardlink_to(new)  # unlike a rename, this fails if another job has just taken the name
+                return
+            self.path(name)  # if it has not, this file system has no links
+        new.replace(target)
 
 
 @contextmanager
 def staged_folder(folder: Path, *, force: bool, inputs: Iterable[Path] = ()) -> Iterator[Stage]:
     """Commits when the block ends well. Otherwise, Ctrl-C included, the folder is left as it was found."""
-    created, scratch = [], None
+    created, scratch = [], folder / f"{_PREFIX}{os.urandom(6).hex()}"
     try:
         created = [path for path in (folder, *folder.parents) if not path.exists()]
         folder.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=".nnconvert-", dir=folder))
+        for abandoned in filter(_holds_earlier_files, folder.glob(f"{_PREFIX}*")):
+            warnings.warn(f"a run was stopped while it replaced files. {_recovery(abandoned)}", OutputWarning, 1)
+        scratch.mkdir(_SCRATCH_MODE)
         stage = Stage(folder, scratch, force, inputs)
         yield stage
         stage.commit()
         created = []
     except OSError as error:
         reason = "it is no folder" if isinstance(error, FileExistsError) else error.strerror or error
-        raise OutputError(f"cannot write in {folder.absolute()}: {reason}. Nothing was changed.") from error
+        state = _recovery(scratch) if _holds_earlier_files(scratch) else "Nothing was changed."
+        raise OutputError(f"cannot write in {folder.absolute()}: {reason}. {state}") from error
     finally:
-        if scratch:
+        if not _holds_earlier_files(scratch):
             shutil.rmtree(scratch, ignore_errors=True)
         for path in created:
             with suppress(OSError):
@@ -96,3 +137,40 @@ def names_a_folder(out: str | os.PathLike[str]) -> bool:
 def _identity(path: Path) -> tuple[int, int]:
     status = path.stat()
     return status.st_dev, status.st_ino
+
+
+def _holds_earlier_files(scratch: Path) -> bool:
+    with suppress(OSError):
+        return any((scratch / "old").iterdir())
+    return False
+
+
+def _recovery(scratch: Path) -> str:
+    return f"To get the earlier files back, move all in {scratch / 'old'} to {scratch.parent}. Then delete {scratch}."
+
+
+def _take_permissions(path: Path, earlier: os.stat_result) -> None:
+    mode = earlier.st_mode & 0o777
+    if path.stat().st_gid != earlier.st_gid:
+        try:
+            shutil.chown(path, group=earlier.st_gid)
+        except OSError:
+            mode &= ~0o070  # those rights were meant for another group
+    with suppress(OSError):  # some file systems have no modes
+        path.chmod(mode)
+
+
+def _mark(path: Path) -> None:
+    """Puts a checksum of a file's name and size in its time, as the fraction of the second.
+
+    An edit or a new name undoes it. A list of our files would get in the way of programs that read the whole folder.
+    """
+    status = path.stat()
+    with suppress(OSError):
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns - _time_past_mark(path)))
+
+
+def _time_past_mark(path: Path) -> int:
+    status = path.lstat()
+    checksum = zlib.crc32(os.fsencode(f"{path.name}/{status.st_size}"))
+    return (status.st_mtime_ns - checksum * _TICK_NS) % _SECOND_NS

@@ -1,10 +1,12 @@
-"""What `export` reads and writes when it is not told."""
+"""What `export` reads and writes when it is not told, and which earlier files new weights replace."""
 
+import re
+import warnings
 from pathlib import Path
 
-from nnconvert._errors import UsageError
+from nnconvert._errors import OutputError, OutputWarning, UsageError
 from nnconvert._formats.open import PathLike
-from nnconvert._formats.write.output import names_a_folder
+from nnconvert._formats.write.output import Stage, names_a_folder
 from nnconvert._wording import listing
 
 FORMATS = ("onnx", "safetensors", "pth", "npz")
@@ -34,6 +36,26 @@ def output_path(source: Path, out: PathLike | None, to: str, is_sharded: bool) -
     if to == "safetensors":
         return path / "model.safetensors"
     return path / ("pytorch_model.bin" if is_sharded else f"{_stem(source)}.{to}")
+
+
+def replace_earlier_weights(stage: Stage, name: str, *, is_sharded: bool) -> None:
+    """Clears or refuses what a loader would take in place of the weights `name`, once `stage` has their own paths.
+
+    transformers prefers the single file to an index of shards, and diffusers the index.
+    """
+    if name == "pytorch_model.bin" and (preferred := min(stage.folder.glob("model.safetensors*"), default=None)):
+        warnings.warn(f"transformers loads {preferred} in place of the new {name}", OutputWarning, 1)
+    single, index = Path(name), f"{name}.index.json"
+    if is_sharded:
+        stage.path(name)
+    elif not (stage.folder / index).exists() or stage.is_input(index):
+        return
+    shard = rf"{re.escape(single.stem)}-\d{{5}}-of-\d{{5}}{re.escape(single.suffix)}"
+    if others := stage.replace_series(re.compile(f"{shard}|{re.escape(index)}")):
+        raise OutputError(
+            f"{stage.folder} holds {listing(others, 3)}, which a loader could take for the new weights. nnconvert "
+            "removes only files that it knows it wrote, so move or delete these, or name another output with -o."
+        )
 
 
 def default_source(folder: Path, to: str) -> Path:

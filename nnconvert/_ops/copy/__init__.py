@@ -1,5 +1,6 @@
 """The `copy` command: pairs the tensors of two models, and writes DST with SRC's values."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -55,6 +56,8 @@ def copy(
     """
     if by not in ("auto", "name", "position"):
         raise UsageError(f"--by takes auto, name or position, not {by!r}.")
+    if out is not None and save_map is not None and os.path.realpath(out) == os.path.realpath(save_map):
+        raise UsageError("--save-map and -o name the same file. Change one of them.")
     source, target = _with_tensors(src), _with_tensors(dst)
     notes: list[str] = []
     to = weights_format(target, out, to, notes)
@@ -81,6 +84,7 @@ def copy(
     report = _report(plan, sharing, [*notes, *plan_notes(plan)])
     if save_map is not None:
         _save_map(Path(save_map), plan, report, force, inputs)
+        inputs.append(Path(save_map))  # so that no file of a folder OUT takes its place
     if problem := _refusal(plan, report, sharing, is_graph=target.contents.is_exported_graph, partial=partial):
         error = CopyRefusedError(problem)
         error.report = report

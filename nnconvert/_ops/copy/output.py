@@ -7,8 +7,8 @@ from pathlib import Path
 from nnconvert._errors import UnsupportedError, UsageError, blaming
 from nnconvert._formats.open import PathLike
 from nnconvert._formats.patch import check_patchable, patched_suffixes, write_patched
-from nnconvert._formats.write.output import staged_file
-from nnconvert._formats.write.paths import output_path, target_format
+from nnconvert._formats.write.output import staged_folder
+from nnconvert._formats.write.paths import output_path, replace_earlier_weights, target_format
 from nnconvert._model.arrays import Array, array_chunks, computed_tensor
 from nnconvert._model.cast import cast, cast_array
 from nnconvert._model.checkpoint import Checkpoint
@@ -85,6 +85,8 @@ def write_copy(
         raise UnsupportedError(f"{quantized[0]} is quantized, which --{to} cannot hold. Use a DST with real values.")
     path = output_path(target.path, out, to, is_sharded=False)
     meter = Meter(progress, sum(tensor.nbytes for tensor in tensors.values()))
-    with staged_file(path, force=force, inputs=inputs) as staged:
+    with staged_folder(path.parent, force=force, inputs=inputs) as stage:
+        staged = stage.path(path.name)
+        replace_earlier_weights(stage, path.name, is_sharded=False)
         write_weights(staged, to, tensors, target, meter.track)
     return [path]

@@ -3,6 +3,7 @@
 import math
 import re
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import IO
 
 import numpy as np
 
-from nnconvert._errors import UsageError
+from nnconvert._errors import OutputWarning, UsageError
 from nnconvert._formats.write.npz import write_npy, write_npz
 from nnconvert._formats.write.output import Stage
 from nnconvert._model.arrays import array_bytes, from_array
@@ -19,9 +20,9 @@ from nnconvert._model.tensor import Shape, Tensor
 from nnconvert._ops.run.batches import Batch
 from nnconvert._ops.run.runner import Output
 from nnconvert._ops.run.samples import without
-from nnconvert._wording import shape_text
+from nnconvert._wording import listing, shape_text
 
-_SAMPLE_FILE = re.compile(r"\d{6,}-.*\.np[yz]")
+_SAMPLE_FILE = re.compile(r"\d{6,}-.*\.np[yz]", re.DOTALL)
 
 
 class OneFile:
@@ -65,9 +66,8 @@ class FileForEachSample:
             self._count += 1
 
     def finish(self) -> None:
-        for path in self._folder.iterdir():  # an earlier, longer run's files would pass for this one's
-            if _SAMPLE_FILE.fullmatch(path.name):
-                self._stage.path(path.name)
+        if others := self._stage.replace_series(_SAMPLE_FILE):  # a longer run's files would pass for this one's
+            warnings.warn(f"{self._folder} also holds {listing(others, 3)}, not from this run", OutputWarning, 1)
 
 
 class _Spool:
