@@ -3,7 +3,7 @@
 from nnconvert._cli.terminal import Line, Styled, print_lines, table
 from nnconvert._forward.export import OnnxExport
 from nnconvert._forward.onnx_model import axes_text
-from nnconvert._forward.proof import RUNS, Proof
+from nnconvert._forward.proof import Proof
 from nnconvert._wording import bytes_text, plural, shape_text
 
 
@@ -23,5 +23,5 @@ def _verdict(proof: Proof) -> list[Line]:
     found = [f"compared {plural(proof.layers_compared, 'layer')}"] if proof.layers_compared else []
     found += [] if proof.error is None else [f"outputs are within {proof.error:.1e} of their scale"]
     facts = [f"ran {runs or 'it'} on {proof.device}", *(["; ".join(found)] if found else [])]
-    style = "yellow" if proof.wording == RUNS else "bold green"
+    style = "yellow" if proof.level == "shapes" else "bold green"
     return [*(Styled(fact, "dim") for fact in facts), Styled(proof.wording, style)]

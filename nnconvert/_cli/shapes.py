@@ -39,6 +39,9 @@ def command(
     channels: Annotated[int | None, _layer_option("--channels", "C", "Output channels, for the full shape.")] = None,
     batch: Annotated[int | None, _layer_option("--batch", "N", "Batch size, for the full shape.")] = None,
     layout: Annotated[str | None, _layer_option("--layout", "ORDER", "nchw (default) or nhwc.")] = None,
+    model: options.ModelSpec = None,
+    args: options.ModelArgs = None,
+    trust_code: options.TrustCode = False,
     key: options.Key = None,
     module: options.SubModule = None,
     weights: options.Weights = None,
@@ -55,8 +58,9 @@ def command(
     if padding is not None:
         layer["padding"] = padding if padding.strip()[:1].isalpha() else options.parse_sizes(padding, "--padding")
     layer |= _given(ceil=ceil or None, op=op, convention=convention, channels=channels, batch=batch, layout=layout)
+    code: dict[str, Any] = _given(model=model, args=args, trust_code=trust_code or None)
     if file is None:
-        _show_layer(layer, _given(input_shape=input_shapes, key=key, module=module, weights=weights), as_json)
+        _show_layer(layer, _given(input_shape=input_shapes, key=key, module=module, weights=weights) | code, as_json)
         return
     if layer:
         raise UsageError(
@@ -68,7 +72,8 @@ def command(
     from nnconvert._ops.shapes import shapes
 
     typed_shapes = options.parse_input_shapes(input_shapes)
-    result = shapes(options.open_and_report(file, key=key, module=module, weights=weights), input_shapes=typed_shapes)
+    checkpoint = options.open_and_report(file, key=key, module=module, weights=weights)
+    result = shapes(checkpoint, input_shapes=typed_shapes, **code)
     if as_json:
         print_json(result)
     else:

@@ -1,13 +1,13 @@
 """Holds what onnxruntime computed against PyTorch, layer by layer."""
 
-from collections.abc import Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from nnconvert._errors import MismatchError
-from nnconvert._forward.closeness import HALF, Gap, Tolerance, gaps, has_nan, worst
-from nnconvert._forward.ort_sessions import Written
+from nnconvert._forward.closeness import HALF, Agreement, NoProofError, Tolerance, beyond, has_nan, worst
+from nnconvert._forward.ort_sessions import OrtSessions
 from nnconvert._forward.trials import Trial
 from nnconvert._model.arrays import Array
 from nnconvert._runtime.trace import RoundedSampling, Trace, trace
@@ -16,29 +16,16 @@ from nnconvert._wording import shape_text
 if TYPE_CHECKING:
     from torch import nn
 
-# Other roundings may move a result this many times further than the ones that were measured.
-_MARGIN = 10
 # Past this share of their scale, outputs are no longer the model's, however sound each layer is.
 _LARGEST_HALF_ERROR = 0.1
 
 
-class Agreement(NamedTuple):
-    layers: int
-    error: float  # of the outputs, as a share of their scale
-
-
-class NoProofError(Exception):
-    """PyTorch gives NaN, and agreeing on that proves nothing."""
-
-
-def compare(
-    written: Written, model: "nn.Module", trial: Trial, names: Collection[str], tolerance: Tolerance
-) -> Agreement:
-    inputs = trial.inputs
+def compare_layers(sessions: OrtSessions, model: "nn.Module", trial: Trial, tolerance: Tolerance) -> Agreement:
+    inputs, names = trial.inputs, sessions.layers
     wanted, found = trace(model, inputs, names, {}), trial.results.result()
     if _first_nan(wanted):  # it may take a root or a logarithm of its input
         inputs = [np.abs(array) for array in inputs]
-        wanted, found = trace(model, inputs, names, {}), written.run(inputs)
+        wanted, found = trace(model, inputs, names, {}), sessions.run(inputs)
     unfused, outputs = Trace({name: found.layers[name] for name in wanted.layers}, found.unfused), found.outputs
     pairs = [(unfused.outputs, wanted.outputs), *((unfused.layers[name], x) for name, x in wanted.layers.items())]
     has_drifted = any(worst(*pair).relative > tolerance.layer for pair in pairs)
@@ -77,11 +64,11 @@ def _wrong_steps(model: "nn.Module", inputs: Sequence[Array], found: Trace, tole
         module = modules[name if name in modules else name.partition("#")[0]]
         floor = tolerance.floor if tolerance is HALF or not list(module.parameters()) else 0
         nearby = [other.layers.get(name, wanted) for other in moved]
-        for _, gap in _beyond(found.layers[name], wanted, nearby, tolerance.layer, floor):
+        for _, gap in beyond(found.layers[name], wanted, nearby, tolerance.layer, floor):
             yield f"{f'layer {name}' if name else 'the model'} ({type(module).__name__}) {gap}"
     if not has_nan(alone.outputs):
         nearby = [other.outputs for other in moved]
-        for number, gap in _beyond(found.outputs, alone.outputs, nearby, tolerance.output, tolerance.floor):
+        for number, gap in beyond(found.outputs, alone.outputs, nearby, tolerance.output, tolerance.floor):
             yield f"output{number} {gap}"
 
 
@@ -89,23 +76,12 @@ def _wrong_outputs(
     found: Sequence[Array], unfused: Sequence[Array], wanted: Sequence[Array], tolerance: Tolerance
 ) -> Iterator[str]:
     """Every step is sound by now, so the unfused outputs show how far rounding carries."""
-    for number, gap in _beyond(found, wanted, [unfused], tolerance.output, tolerance.floor):
+    for number, gap in beyond(found, wanted, [unfused], tolerance.output, tolerance.floor):
         yield f"output{number} {gap}"
     if tolerance is HALF:
-        for number, gap in _beyond(found, wanted, [], _LARGEST_HALF_ERROR, tolerance.step):
+        for number, gap in beyond(found, wanted, [], _LARGEST_HALF_ERROR, tolerance.step):
             if found[number].dtype.kind == "f":  # one rounding may flip an argmax
                 yield f"output{number} {gap}"
-
-
-def _beyond(
-    found: Sequence[Array], wanted: Sequence[Array], nearby: Sequence[Sequence[Array]], share: float, floor: float
-) -> Iterator[tuple[int, Gap]]:
-    """The tensors that are further from `wanted` than rounding explains. Rounding alone gave those in `nearby`."""
-    noises = [gaps(other, wanted) for other in nearby]
-    for number, (gap, *noise) in enumerate(zip(gaps(found, wanted), *noises, strict=False)):
-        measured = max((one.absolute for one in noise if not one.problem), default=0)
-        if gap.absolute > share * gap.scale + floor + _MARGIN * measured:
-            yield number, gap
 
 
 def _first_nan(wanted: Trace) -> str | None:

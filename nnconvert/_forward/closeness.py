@@ -1,13 +1,16 @@
 """How far two results are apart, and how far they may be."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from nnconvert._model.arrays import Array
 from nnconvert._wording import shape_text
+
+# Other roundings may move a result this many times further than the ones that were measured.
+_MARGIN = 10
 
 
 class Tolerance(NamedTuple):
@@ -38,6 +41,15 @@ class Gap(NamedTuple):
         return self.problem or f"is off by {self.absolute:.3g} where values reach {self.scale:.3g}"
 
 
+class Agreement(NamedTuple):
+    layers: int
+    error: float  # of the outputs, as a share of their scale
+
+
+class NoProofError(Exception):
+    """The other side gives NaN, and agreeing on that proves nothing."""
+
+
 def gaps(found: Sequence[Array], wanted: Sequence[Array]) -> list[Gap]:
     if len(found) != len(wanted):
         return [Gap(math.inf, 1.0, f"gives {len(found)} tensors in place of {len(wanted)}")]
@@ -62,6 +74,17 @@ def gap(found: Array, wanted: Array) -> Gap:
         kind = "NaN" if np.isnan(found).any() else "infinity" if np.isinf(found).any() else "numbers"
         return Gap(math.inf, 1.0, f"gives {kind} where it should not")
     return Gap(_largest(found[finite].astype(np.float64) - wanted[finite]), _largest(wanted[finite]))
+
+
+def beyond(
+    found: Sequence[Array], wanted: Sequence[Array], nearby: Sequence[Sequence[Array]], share: float, floor: float
+) -> Iterator[tuple[int, Gap]]:
+    """The tensors that are further from `wanted` than rounding explains. Rounding alone gave those in `nearby`."""
+    noises = [gaps(other, wanted) for other in nearby]
+    for number, (gap, *noise) in enumerate(zip(gaps(found, wanted), *noises, strict=False)):
+        measured = max((one.absolute for one in noise if not one.problem), default=0)
+        if gap.absolute > share * gap.scale + floor + _MARGIN * measured:
+            yield number, gap
 
 
 def has_nan(arrays: Sequence[Array]) -> bool:

@@ -1,36 +1,26 @@
 """A model as an ONNX file, with proof."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nnconvert._errors import UsageError, blaming
-from nnconvert._formats.write.onnx import data_path
+from nnconvert._formats.write.onnx import data_path, ir_version
 from nnconvert._formats.write.output import staged_folder
+from nnconvert._forward.forward import OnnxRequest
 from nnconvert._forward.model_code import ModelCode
-from nnconvert._forward.needs_code import EXPORT_USAGE
+from nnconvert._forward.onnx_model import write
 from nnconvert._forward.proof import Proof
-from nnconvert._forward.routes import draft_for
+from nnconvert._forward.resolve import resolve
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import BFLOAT16, FLOAT16, FLOAT32, DType
 from nnconvert._model.graph import Port
-from nnconvert._model.tensor import Shape
+from nnconvert._model.inputs import unnamed
 from nnconvert._progress import Meter, Progress
 
 if TYPE_CHECKING:
-    from nnconvert._forward.reference import Reference
-
-
-@dataclass(frozen=True)
-class OnnxOptions:
-    input_shapes: Sequence[Shape] | None = None
-    opset: int | None = None
-    dtype: DType | None = None
-    code: ModelCode = field(default_factory=ModelCode)
-    reference: Path | None = None
-    verify: bool = True
-    device: str = "cpu"
+    from nnconvert._forward.reference import ReferenceRun
 
 
 @dataclass(frozen=True)
@@ -57,50 +47,62 @@ class OnnxExport:
 
 
 def export_onnx(
-    checkpoint: Checkpoint, out: Path, options: OnnxOptions, *, force: bool = False, progress: Progress | None = None
+    checkpoint: Checkpoint,
+    out: Path,
+    code: ModelCode,
+    request: OnnxRequest,
+    *,
+    reference: Path | None = None,
+    force: bool = False,
+    progress: Progress | None = None,
 ) -> OnnxExport:
     """Nothing is left at `out` unless the verification passes."""
-    _check(options)
-    sources = [*checkpoint.contents.files, *filter(None, [options.reference])]
+    _check(request, reference)
+    sources = [*checkpoint.contents.files, *filter(None, [reference])]
     with blaming(checkpoint.path), staged_folder(out.parent, force=force, inputs=sources) as stage:
         path = stage.path(out.name)
-        reference, shapes, proof = _reference(checkpoint, options), options.input_shapes, None
-        if reference and not shapes:
-            shapes = [x.shape for x in reference.inputs]
-        draft = draft_for(checkpoint, options.code, shapes, EXPORT_USAGE, options.opset, options.dtype)
-        draft.write(path, Meter(progress, draft.weight_bytes).track)
-        if options.verify:
-            from nnconvert._forward.verify import prove
+        recorded = _read_reference(checkpoint, reference, request.dtype) if reference else None
+        if recorded and not request.inputs:
+            request = replace(request, inputs=unnamed([x.shape for x in recorded.inputs]))
+        forward = resolve(checkpoint, code, "export {} --onnx", request.inputs)
+        if request.opset is not None and not forward.onnx_file:
+            ir_version(request.opset)  # refuses an unknown opset before any long work
+        model = forward.onnx_model(request)
+        write(model, path, Meter(progress, sum(tensor.nbytes for tensor in model.weights.values())).track)
+        if request.verify and not model.proof:
+            from nnconvert._forward.verify import verify
 
-            draft, proof = prove(path, draft, options.dtype, options.device, reference)
+            model = verify(model, path, forward.reference_model, request.device, request.dtype == FLOAT16)
+        if recorded and model.proof:
+            from nnconvert._forward.reference import compare_with_reference
+
+            model = replace(model, proof=compare_with_reference(model, path, recorded, model.proof))
         written = [file for file in (path, data_path(path)) if file.exists()]
         if len(written) > 1:
             stage.path(written[1].name)
         size = sum(file.stat().st_size for file in written)
     files = [out.with_name(file.name) for file in written]
     return OnnxExport(
-        "onnx", files, size, draft.opset, _values(draft.inputs), _values(draft.outputs), proof, draft.notes
+        "onnx", files, size, model.opset, _values(model.inputs), _values(model.outputs), model.proof, model.notes
     )
 
 
-def _check(options: OnnxOptions) -> None:
-    if options.dtype not in (None, FLOAT32, FLOAT16):
-        raise UsageError(f"an ONNX export computes in f32 or f16, not {options.dtype}. Give one of those as --dtype.")
-    if options.reference and not options.verify:
+def _check(request: OnnxRequest, reference: Path | None) -> None:
+    if request.dtype not in (None, FLOAT32, FLOAT16):
+        raise UsageError(f"an ONNX export computes in f32 or f16, not {request.dtype}. Give one of those as --dtype.")
+    if reference and not request.verify:
         raise UsageError("--reference and --no-verify exclude each other. Give one of them.")
-    if options.verify:
+    if request.verify:
         from nnconvert._runtime.session import check_device
 
-        check_device(options.device)
+        check_device(request.device)
 
 
-def _reference(checkpoint: Checkpoint, options: OnnxOptions) -> "Reference | None":
-    if options.reference is None:
-        return None
+def _read_reference(checkpoint: Checkpoint, path: Path, dtype: DType | None) -> "ReferenceRun":
     from nnconvert._forward.reference import read_reference
 
-    dtypes = {options.dtype, *(tensor.dtype for tensor in checkpoint.tensors.values())}
-    return read_reference(options.reference, bool(dtypes & {FLOAT16, BFLOAT16}))
+    dtypes = {dtype, *(tensor.dtype for tensor in checkpoint.tensors.values())}
+    return read_reference(path, bool(dtypes & {FLOAT16, BFLOAT16}))
 
 
 def _values(ports: Sequence[Port]) -> list[OnnxValue]:

@@ -1,101 +1,83 @@
 """The route for a forward pass that is code: the user's model, or the file's own, exported by torch."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING
 
-from nnconvert._errors import UsageError
+from nnconvert._errors import UnsupportedError
 from nnconvert._formats.onnx.proto import take_weights
 from nnconvert._forward.architectures import match_architecture
-from nnconvert._forward.model_code import ModelCode
-from nnconvert._forward.onnx_model import BATCH, Draft, at_shapes, axes_text, from_proto
+from nnconvert._forward.forward import DEFAULT_OPSET, Forward, OnnxRequest, TorchModel
+from nnconvert._forward.from_onnx import at_shapes, from_proto
+from nnconvert._forward.onnx_model import BATCH, OnnxModel, axes_text, temporary_file
+from nnconvert._forward.user_model import UserModel
+from nnconvert._forward.verify import verify
 from nnconvert._model.checkpoint import Checkpoint
-from nnconvert._model.dtype import FLOAT16, DType
+from nnconvert._model.dtype import FLOAT16
+from nnconvert._model.inputs import InputHint, InputSpec, shapes_in, unnamed
+from nnconvert._model.notes import FixedSizeNote, GuessNote
 from nnconvert._model.tensor import Shape
 from nnconvert._runtime import torch_export
 from nnconvert._runtime.examples import Examples, find_examples
-from nnconvert._runtime.load_weights import differences, load_unlisted, load_weights
-from nnconvert._runtime.prepare import part_of, prepared
-from nnconvert._runtime.spec import build_named, build_spec_file
-from nnconvert._runtime.trusted import FlatProgram, load_trusted
+from nnconvert._runtime.prepare import has_python_modules, prepared
+from nnconvert._runtime.runner import Runner, torch_runner
+from nnconvert._runtime.trusted import FlatProgram
 from nnconvert._wording import shape_text
 
-if TYPE_CHECKING:
-    from torch import nn
+
+class CodeForward(Forward):
+    def __init__(self, checkpoint: Checkpoint, given: UserModel) -> None:
+        self.has_own_sizes = isinstance(given.module, FlatProgram)
+        self._module = given.module if self.has_own_sizes else prepared(given.module)
+        self._notes, self._hints = given.notes, list(given.hints)
+        if architecture := match_architecture(checkpoint.tensors):
+            self._hints.append(InputHint(architecture.model, (InputSpec(None, architecture.input_shape),)))
+
+    def onnx_model(self, request: OnnxRequest) -> OnnxModel:
+        module, inputs, notes = self._module, request.inputs, list(self._notes)
+        opset, half = request.opset or DEFAULT_OPSET, request.dtype == FLOAT16
+        if isinstance(module, FlatProgram):
+            inputs = inputs or unnamed(module.saved_shapes)
+        if isinstance(module, FlatProgram) and module.was_float32:
+            exported = torch_export.export_program(module.program, opset, half)
+            return self._verified(_onnx_model(exported, opset, shapes_in(inputs), notes, 1), request)
+        examples = find_examples(module, inputs, self._hints)
+        shapes = [tuple(tensor.shape) for tensor in examples.tensors]
+        if inputs is None:
+            notes.append(GuessNote(f"guessed the input {shape_text(shapes[0])}; --input-shape sets another."))
+
+        def exported_for(given: Examples) -> OnnxModel:
+            exported = torch_export.export_module(module, given, opset, half)
+            return self._verified(_onnx_model(exported, opset, shapes, notes, given.highest_index), request)
+
+        if examples.has_free_batch:
+            with suppress(UnsupportedError):  # torch may have baked in a size that it calls dynamic
+                return exported_for(examples)
+        return exported_for(examples._replace(has_free_batch=False))
+
+    def torch_model(self, inputs: Sequence[InputSpec] | None) -> TorchModel | None:
+        if self.has_own_sizes or not has_python_modules(self._module):
+            return None
+        return TorchModel(self._module, find_examples(self._module, inputs, self._hints), None, self._notes)
+
+    def reference_model(self) -> Runner:
+        return torch_runner(self._module)
+
+    def _verified(self, model: OnnxModel, request: OnnxRequest) -> OnnxModel:
+        """torch's exporter can be silently wrong, so even a model that is only run is compared first."""
+        if not request.verify:
+            return model
+        with temporary_file(model) as path:
+            return verify(model, path, self.reference_model, request.device, request.dtype == FLOAT16)
 
 
-def from_code(
-    checkpoint: Checkpoint, code: ModelCode, shapes: Sequence[Shape] | None, opset: int, dtype: DType
-) -> Draft:
-    model, notes = torch_model(checkpoint, code)
-    if isinstance(model, FlatProgram):
-        shapes = shapes or model.saved_shapes
-    if isinstance(model, FlatProgram) and model.was_float32:
-        exported = torch_export.export_program(model.program, opset, dtype == FLOAT16)
-        return _draft(exported, model, opset, shapes, notes, highest_index=1)
-    examples = examples_for(model, checkpoint, shapes)
-    found = [tuple(tensor.shape) for tensor in examples.tensors]
-    if shapes is None:
-        notes.append(f"guessed the input {shape_text(found[0])}; --input-shape sets another.")
-
-    def traced(free_batch: bool) -> Draft:
-        given = examples._replace(has_free_batch=free_batch)
-        exported = torch_export.export_module(model, given, opset, dtype == FLOAT16)
-        return _draft(exported, model, opset, found, list(notes), examples.highest_index)
-
-    draft = traced(examples.has_free_batch)
-    return replace(draft, with_fixed_batch=partial(traced, False)) if _has_free_batch(draft) else draft
-
-
-def torch_model(checkpoint: Checkpoint, code: ModelCode) -> tuple["nn.Module", list[str]]:
-    """The model that `code` supplies, with the file's weights, in float32 and evaluation mode; and notes."""
-    notes = []
-    if code.model is None:
-        model = load_trusted(checkpoint, trust_code=code.trust_code)
-    else:
-        model = _built(code.model, code)
-        if checkpoint.part and checkpoint.part in dict(model.named_modules()):
-            # The class may be the part, or the whole.
-            is_the_part = bool(checkpoint.tensors) and checkpoint.tensors.keys() <= model.state_dict().keys()
-            model = model if is_the_part else part_of(model, checkpoint.part)
-        notes = load_weights(model, checkpoint.tensors) + differences(model, checkpoint.module)
-        load_unlisted(model, checkpoint.module)
-    return (model if isinstance(model, FlatProgram) else prepared(model)), notes
-
-
-def examples_for(model: "nn.Module", checkpoint: Checkpoint, shapes: Sequence[Shape] | None) -> Examples:
-    """Without `shapes`, a model with the tensors of a torchvision classifier is first tried at that one's size."""
-    architecture = match_architecture(checkpoint.tensors)
-    return find_examples(model, shapes, [architecture.input_shape] if architecture else [])
-
-
-def _built(name: str, code: ModelCode) -> "nn.Module":
-    if not name.lower().endswith(".json"):
-        return build_named(name, code.args, code.trust_code)
-    if code.args is not None:
-        raise UsageError("a JSON spec holds its own arguments. Leave out --args.")
-    return build_spec_file(Path(name), code.trust_code)
-
-
-def _draft(
-    exported: torch_export.Exported,
-    model: "nn.Module",
-    opset: int,
-    shapes: Sequence[Shape] | None,
-    notes: list[str],
-    highest_index: int,
-) -> Draft:
-    draft = from_proto(exported.proto, take_weights(exported.proto), opset)
+def _onnx_model(
+    exported: torch_export.Exported, opset: int, shapes: Sequence[Shape] | None, notes: list[str], highest_index: int
+) -> OnnxModel:
+    model = from_proto(exported.proto, take_weights(exported.proto), opset)
     inputs = [
-        port._replace(index_range=(0, highest_index)) if port.dtype.kind == "int" else port for port in draft.inputs
+        port._replace(index_range=(0, highest_index)) if port.dtype.kind == "int" else port for port in model.inputs
     ]
-    draft = replace(draft, inputs=inputs, layers=exported.layers, notes=notes, witness=lambda: model)
-    if inputs and not _has_free_batch(draft):
-        notes.append(f"the model fixes its input at {axes_text(inputs[0].axes)}, batch included.")
-    return at_shapes(draft, shapes)
-
-
-def _has_free_batch(draft: Draft) -> bool:
-    return any(BATCH in port.axes for port in draft.inputs[:1])
+    if inputs and BATCH not in inputs[0].axes:
+        notes = [*notes, FixedSizeNote(f"the model fixes its input at {axes_text(inputs[0].axes)}, batch included.")]
+    return at_shapes(replace(model, inputs=inputs, layers=exported.layers, notes=notes), shapes)

@@ -12,10 +12,12 @@ from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.module import join
 from nnconvert._wording import listing
 
-EXPORT_USAGE = "export {} --onnx"
+
+def is_loadable_by_torch(checkpoint: Checkpoint) -> bool:
+    return checkpoint.module.framework in ("pytorch", "torchscript")
 
 
-def signpost(checkpoint: Checkpoint, error: NeedsCodeError, usage: str) -> UnsupportedError:
+def needs_code_error(checkpoint: Checkpoint, error: NeedsCodeError, usage: str) -> UnsupportedError:
     """`usage` is the command that was refused, with {} for the file."""
     key = ["--key", checkpoint.key] if checkpoint.key and checkpoint.others else []
     whole = " ".join(["nnconvert", usage.format(shlex.quote(str(checkpoint.path))), *map(shlex.quote, key)])
@@ -33,14 +35,15 @@ def _with_code(checkpoint: Checkpoint, error: NeedsCodeError, command: str) -> I
         yield "If you trust the file, let torch load and run it:"
         yield f"  {command} --trust-code"
         return
+    is_pickled = is_loadable_by_torch(checkpoint)
     if loader := _transformers_flags(checkpoint):
         yield "If transformers is installed, let it build the model from this folder:"
         yield f"  {command} {loader}"
     elif not architecture:
-        name = top.type if top.framework == "pytorch" and not top.class_name.startswith("torch.nn.") else "Net"
+        name = top.type if is_pickled and not top.class_name.startswith("torch.nn.") else "Net"
         yield "Name the PyTorch class or function that builds the model:"
         yield f"  {command} --model FILE.py:{name} --args '{{}}'"
-    if top.framework == "pytorch" and not error.class_name.startswith("__main__."):
+    if is_pickled and not error.class_name.startswith("__main__."):
         yield "If you trust the file and its code is installed, let torch load it:"
         yield f"  {command} --trust-code"
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nnconvert._formats.write.onnx import outline
-from nnconvert._forward.onnx_model import Draft, exposure
+from nnconvert._forward.onnx_model import OnnxModel, extra_outputs
 from nnconvert._model.arrays import Array
 from nnconvert._runtime.session import Session
 
@@ -16,23 +16,20 @@ class Results(NamedTuple):
     layers: dict[str, list[Array]]  # from that second run
 
 
-class Written:
+class OrtSessions:
     """`path` lies in a scratch folder, where this leaves a file of its own."""
 
-    def __init__(self, path: Path, draft: Draft, device: str) -> None:
-        self._layers = draft.layers
+    def __init__(self, path: Path, model: OnnxModel, device: str) -> None:
+        self.layers = model.layers
         self._session = self._probe = Session(path, device, prepack=False)
         self.device = self._session.device
-        if draft.layers:
+        if model.layers:
             probe = path.with_name(f"{path.name}.probe")
-            probe.write_bytes(outline(path) + exposure(draft))
+            probe.write_bytes(outline(path) + extra_outputs(model))
             self._probe = Session(probe, self.device, optimise=False, prepack=False)
-
-    def outputs(self, inputs: Sequence[Array]) -> list[Array]:
-        return self._session.run(inputs)
 
     def run(self, inputs: Sequence[Array]) -> Results:
         arrays = dict(zip((value.name for value in self._probe.outputs), self._probe.run(inputs), strict=True))
-        layers = {name: [arrays[value] for value in values] for name, values in self._layers.items()}
+        layers = {name: [arrays[value] for value in values] for name, values in self.layers.items()}
         unfused = [arrays[value.name] for value in self._session.outputs]
-        return Results(self.outputs(inputs) if layers else unfused, unfused, layers)
+        return Results(self._session.run(inputs) if layers else unfused, unfused, layers)

@@ -1,12 +1,16 @@
 """What a verification established."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from nnconvert._model.tensor import Shape
 
-MATCHES_PYTORCH = "matches PyTorch"
-MATCHES_REFERENCE = "matches your reference"
-RUNS = "runs with the predicted shapes; numbers not compared"
+Level = Literal["torch", "reference", "shapes"]
+WORDINGS: dict[Level, str] = {
+    "torch": "matches PyTorch",
+    "reference": "matches your reference",
+    "shapes": "runs with the predicted shapes; numbers not compared",
+}
 
 
 @dataclass(frozen=True)
@@ -16,3 +20,4 @@ class Proof:
     layers_compared: int
     error: float | None  # the outputs' largest, as a share of their largest value
     device: str
+    level: Level = "shapes"

@@ -1,16 +1,18 @@
 """The user's own recorded forward pass: an .npz of input0.. and output0.."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from nnconvert._errors import MismatchError, UsageError, blaming
 from nnconvert._formats.detect import read_contents
 from nnconvert._forward.closeness import gaps, has_nan
-from nnconvert._forward.onnx_model import Draft, check_fit
-from nnconvert._forward.ort_sessions import Written
+from nnconvert._forward.onnx_model import OnnxModel, check_fit
+from nnconvert._forward.proof import WORDINGS, Proof
 from nnconvert._model.arrays import Array, numpy_dtype, to_array
 from nnconvert._model.tensor import Tensor
+from nnconvert._runtime.session import Session
 from nnconvert._wording import listing, plural
 
 # Wider than against PyTorch, since other hardware may have computed the reference.
@@ -18,13 +20,13 @@ _TOLERANCE, _HALF_TOLERANCE = 1e-3, 2e-2
 _NAME = re.compile(r"(input|output)_?(\d{0,9})", re.IGNORECASE)
 
 
-class Reference(NamedTuple):
+class ReferenceRun(NamedTuple):
     inputs: list[Array]
     outputs: list[Array]
     tolerance: float  # as a share of the largest expected value
 
 
-def read_reference(path: Path, is_half: bool) -> Reference:
+def read_reference(path: Path, is_half: bool) -> ReferenceRun:
     """`is_half` if the export, or the model that the reference came from, computes in 16 bits."""
     root = read_contents(path).root
     arrays = {str(name): t for name, t in root.items() if isinstance(t, Tensor)} if isinstance(root, dict) else {}
@@ -40,22 +42,22 @@ def read_reference(path: Path, is_half: bool) -> Reference:
     if has_nan(outputs):
         with blaming(path):
             raise UsageError("the reference's outputs hold NaN, which would prove nothing. Record another input.")
-    return Reference(inputs, outputs, _HALF_TOLERANCE if is_half else _TOLERANCE)
+    return ReferenceRun(inputs, outputs, _HALF_TOLERANCE if is_half else _TOLERANCE)
 
 
-def compare_with_reference(written: Written, draft: Draft, reference: Reference, matches_torch: bool) -> float:
-    """Returns the outputs' largest error, as a share of their scale."""
-    check_fit(draft.inputs, [array.shape for array in reference.inputs], "the reference")
-    if len(reference.outputs) != len(draft.outputs):
-        count = plural(len(draft.outputs), "output")
+def compare_with_reference(model: OnnxModel, path: Path, reference: ReferenceRun, proof: Proof) -> Proof:
+    """`proof`, raised to the level of the reference."""
+    check_fit(model.inputs, [array.shape for array in reference.inputs], "the reference")
+    if len(reference.outputs) != len(model.outputs):
+        count = plural(len(model.outputs), "output")
         raise UsageError(f"the model has {count}, and the reference gives {len(reference.outputs)}.")
-    inputs = [x.astype(numpy_dtype(port.dtype)) for port, x in zip(draft.inputs, reference.inputs, strict=True)]
-    found = gaps(written.outputs(inputs), reference.outputs)
-    for port, gap in zip(draft.outputs, found, strict=True):
+    inputs = [x.astype(numpy_dtype(port.dtype)) for port, x in zip(model.inputs, reference.inputs, strict=True)]
+    found = gaps(Session(path, proof.device, prepack=False).run(inputs), reference.outputs)
+    for port, gap in zip(model.outputs, found, strict=True):
         if gap.relative > reference.tolerance:
-            aside = " It does match PyTorch." if matches_torch else ""
+            aside = " It does match PyTorch." if proof.level == "torch" else ""
             raise MismatchError(
                 f"the export differs from your reference: {port.name} {gap}.{aside}\n"
                 "No file was written. Check that the reference comes from these weights, in evaluation mode."
             )
-    return max(gap.relative for gap in found)
+    return replace(proof, wording=WORDINGS["reference"], level="reference", error=max(gap.relative for gap in found))

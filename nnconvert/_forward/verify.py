@@ -1,110 +1,108 @@
 """Runs the file that was written, and says what that proved."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from nnconvert._errors import MismatchError, UnsupportedError
-from nnconvert._forward.closeness import HALF, SINGLE, Tolerance
-from nnconvert._forward.onnx_model import Draft, axes_text, fits
-from nnconvert._forward.ort_sessions import Written
-from nnconvert._forward.proof import MATCHES_PYTORCH, MATCHES_REFERENCE, RUNS, Proof
-from nnconvert._forward.reference import Reference, compare_with_reference
+from nnconvert._forward.closeness import HALF, SINGLE, Agreement, NoProofError, Tolerance, beyond, has_nan, worst
+from nnconvert._forward.onnx_model import OnnxModel, axes_text, fits
+from nnconvert._forward.ort_sessions import OrtSessions
+from nnconvert._forward.proof import WORDINGS, Proof
 from nnconvert._forward.trials import Trial, random_inputs, trial_shapes
 from nnconvert._model.arrays import Array
-from nnconvert._model.dtype import FLOAT16, DType
 from nnconvert._model.graph import Graph
+from nnconvert._runtime.runner import Runner
 from nnconvert._wording import shape_text
 
-if TYPE_CHECKING:
-    from torch import nn
+_ADVICE = "Try another --input-shape or --opset. With --no-verify, export writes it untried."
 
 
-def prove(
-    path: Path, draft: Draft, dtype: DType | None = None, device: str = "cpu", reference: Reference | None = None
-) -> tuple[Draft, Proof]:
-    """Raises MismatchError if the file is wrong. What could not be compared is added to the draft's notes.
+def verify(
+    model: OnnxModel, path: Path, against: Callable[[], Runner | None], device: str = "cpu", is_half: bool = False
+) -> OnnxModel:
+    """The model that lies at `path`, with its proof and with notes on what could not be compared.
 
-    A file that does not run may be written again with a fixed batch, so this also returns the draft now at `path`.
+    Raises MismatchError if it is wrong. `against` is called while onnxruntime loads and runs the file.
     """
+    notes = list(model.notes)
     try:
-        return draft, _verify(path, draft, HALF if dtype == FLOAT16 else SINGLE, device, reference)
+        with ThreadPoolExecutor(1) as background:
+            loading = background.submit(OrtSessions, path, model, device)
+            trials = [
+                Trial(inputs, background.submit(lambda arrays: loading.result().run(arrays), inputs))
+                for inputs in (random_inputs(model.inputs, shapes) for shapes in trial_shapes(model.inputs))
+            ]
+            runner, sessions = _runner(against, notes), loading.result()
+            proof = runner and _compared(sessions, runner, trials, HALF if is_half else SINGLE, notes)
+            proof = proof or _by_shapes(model, trials, sessions.device, notes)
     except UnsupportedError as error:
-        if draft.with_fixed_batch:
-            fixed = draft.with_fixed_batch()
-            fixed.write(path, iter)
-            return prove(path, fixed, dtype, device, reference)
-        advice = "Try another --input-shape or --opset. With --no-verify, export writes it untried."
-        raise UnsupportedError(f"{error.args[0]}\n{advice}") from error
+        raise UnsupportedError(f"{error.args[0]}\n{_ADVICE}") from error
+    return replace(model, proof=proof, notes=notes)
 
 
-def _verify(path: Path, draft: Draft, tolerance: Tolerance, device: str, reference: Reference | None) -> Proof:
-    with ThreadPoolExecutor(1) as background:  # onnxruntime loads and runs while torch does
-        loading = background.submit(Written, path, draft, device)
-        trials = [
-            Trial(inputs, background.submit(lambda arrays: loading.result().run(arrays), inputs))
-            for inputs in (random_inputs(draft.inputs, shapes) for shapes in trial_shapes(draft.inputs))
-        ]
-        model, written = _witness(draft), loading.result()
-        proof = None if model is None else _against_torch(written, draft, trials, model, tolerance)
-        proof = proof or _by_shapes(draft, trials, written.device)
-    if reference is None:
-        return proof
-    error = compare_with_reference(written, draft, reference, proof.wording == MATCHES_PYTORCH)
-    return replace(proof, wording=MATCHES_REFERENCE, error=error)
-
-
-def _witness(draft: Draft) -> "nn.Module | None":
+def _runner(against: Callable[[], Runner | None], notes: list[str]) -> Runner | None:
     try:
-        return draft.witness() if draft.witness else None
+        return against()
     except UnsupportedError as error:
-        draft.notes.append(f"not compared with PyTorch: {error}")
+        notes.append(f"not compared: {error}")
         return None
 
 
-def _against_torch(
-    written: Written, draft: Draft, trials: list[Trial], model: "nn.Module", tolerance: Tolerance
+def _compared(
+    sessions: OrtSessions, runner: Runner, trials: list[Trial], tolerance: Tolerance, notes: list[str]
 ) -> Proof | None:
-    from nnconvert._forward.against_torch import NoProofError, compare
     from nnconvert._runtime.foreign_code import CodeError
 
     results = []
     for trial in trials:
         try:
-            results.append(compare(written, model, trial, draft.layers, tolerance))
+            results.append(_compare(sessions, runner, trial, tolerance))
         except (NoProofError, CodeError) as error:
-            draft.notes.append(f"not compared with PyTorch at {shape_text(trial.shapes[0])}: {error}")
+            notes.append(f"not compared with {runner.name} at {shape_text(trial.shapes[0])}: {error}")
             break
     if not results:
         return None
     layers, errors = zip(*results, strict=True)
     if max(errors) > tolerance.output:
-        draft.notes.append(f"the model magnifies rounding: its outputs differ by {max(errors):.1e} of their scale.")
+        notes.append(f"the model magnifies rounding: its outputs differ by {max(errors):.1e} of their scale.")
     shapes = [trial.shapes for trial in trials[: len(results)]]
-    return Proof(MATCHES_PYTORCH, shapes, min(layers), max(errors), written.device)
+    return Proof(WORDINGS[runner.level], shapes, min(layers), max(errors), sessions.device, runner.level)
 
 
-def _by_shapes(draft: Draft, trials: list[Trial], device: str) -> Proof:
-    if draft.graph:
-        _check_layers(draft, draft.graph, trials[0].results.result().layers)
+def _compare(sessions: OrtSessions, runner: Runner, trial: Trial, tolerance: Tolerance) -> Agreement:
+    if runner.module is not None:
+        from nnconvert._forward.against_torch import compare_layers
+
+        return compare_layers(sessions, runner.module, trial, tolerance)
+    wanted, found = runner.run(trial.inputs), trial.results.result()
+    if has_nan(wanted):
+        raise NoProofError(f"{runner.name} itself gives NaN.")
+    for number, gap in beyond(found.outputs, wanted, [], tolerance.output, tolerance.floor):
+        raise MismatchError(f"the export differs from {runner.name}: output{number} {gap}.\nNo file was written.")
+    return Agreement(0, worst(found.outputs, wanted).relative)
+
+
+def _by_shapes(model: OnnxModel, trials: list[Trial], device: str, notes: list[str]) -> Proof:
+    if model.graph:
+        _check_layers(model.graph, trials[0].results.result().layers, notes)
     for trial in trials:
         symbols = {
             axis: size
-            for port, shape in zip(draft.inputs, trial.shapes, strict=True)
+            for port, shape in zip(model.inputs, trial.shapes, strict=True)
             for axis, size in zip(port.axes, shape, strict=False)
-            if isinstance(axis, str) and draft.graph  # others' models use one symbol for several sizes
+            if isinstance(axis, str) and model.graph  # others' models use one symbol for several sizes
         }
-        for port, array in zip(draft.outputs, trial.results.result().outputs, strict=True):
-            if port.axes or draft.graph:
+        for port, array in zip(model.outputs, trial.results.result().outputs, strict=True):
+            if port.axes or model.graph:
                 _require_shape(port.name, [symbols.get(a, a) if isinstance(a, str) else a for a in port.axes], array)
-    return Proof(RUNS, [trial.shapes for trial in trials], 0, None, device)
+    return Proof(WORDINGS["shapes"], [trial.shapes for trial in trials], 0, None, device, "shapes")
 
 
-def _check_layers(draft: Draft, graph: Graph, found: dict[str, list[Array]]) -> None:
+def _check_layers(graph: Graph, found: dict[str, list[Array]], notes: list[str]) -> None:
     not_finite = []
     for layer, arrays in zip(graph.layers, found.values(), strict=True):
         for port, array in zip(layer.outputs, arrays, strict=True):
@@ -112,7 +110,7 @@ def _check_layers(draft: Draft, graph: Graph, found: dict[str, list[Array]]) -> 
             if not np.isfinite(array).all():
                 not_finite.append(layer.name)
     if not_finite:
-        draft.notes.append(f"on random input, layer {not_finite[0]} is the first to give NaN or infinity.")
+        notes.append(f"on random input, layer {not_finite[0]} is the first to give NaN or infinity.")
 
 
 def _require_shape(place: str, axes: Sequence[int | str | None], array: Array) -> None:

@@ -14,6 +14,7 @@ from nnconvert._layers.value import Element, Value
 from nnconvert._model.dtype import FLOAT16, FLOAT32, INT64, DType
 from nnconvert._model.graph import Node, Window
 from nnconvert._model.module import Module, join
+from nnconvert._model.notes import FixedSizeNote
 from nnconvert._model.storage import Bytes, MemoryStorage
 from nnconvert._model.tensor import Shape, Tensor
 from nnconvert._wording import shape_text
@@ -138,7 +139,7 @@ class Builder:
             axis.is_fixed = True
         if axes:
             fixed = " and ".join(f"{self._describe(axis)} at {axis.size}" for axis in axes)
-            self.notes.append(f"{label(*self.place)} fixes {fixed}.")
+            self.notes.append(FixedSizeNote(f"{label(*self.place)} fixes {fixed}."))
         return samples(dims)
 
     def misfit(self, x: Value | None, problem: str, wanted: Wanted | None = None) -> ShapeError:

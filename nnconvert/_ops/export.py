@@ -70,19 +70,14 @@ def export(
             prefixes = [strip_prefix] if isinstance(strip_prefix, str) else strip_prefix
             weights = WeightOptions(target_dtype, prefixes, rename or {}, tied == "first", shard_bytes)
             return export_weights(checkpoint, path, to, weights, force=force, progress=progress)
-        from nnconvert._forward.export import OnnxOptions, export_onnx
+        from nnconvert._forward.export import export_onnx
+        from nnconvert._forward.forward import OnnxRequest
         from nnconvert._forward.model_code import ModelCode
+        from nnconvert._model.inputs import unnamed
 
-        options = OnnxOptions(
-            input_shapes=[tuple(shape) for shape in input_shapes] if input_shapes else None,
-            opset=opset,
-            dtype=target_dtype,
-            code=ModelCode(model, args, trust_code),
-            reference=None if reference is None else Path(reference),
-            verify=verify,
-            device=device,
-        )
-        return export_onnx(checkpoint, path, options, force=force, progress=progress)
+        request = OnnxRequest(unnamed(input_shapes), opset, target_dtype, verify, device)
+        code, recorded = ModelCode(model, args, trust_code), None if reference is None else Path(reference)
+        return export_onnx(checkpoint, path, code, request, reference=recorded, force=force, progress=progress)
 
 
 def _parse_dtype(text: str) -> DType:

@@ -4,22 +4,19 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import partial
+from typing import Any
 
-from nnconvert._errors import UnsupportedError, UsageError, blaming
+from nnconvert._errors import UsageError, blaming
 from nnconvert._formats.open import Model, as_checkpoint
-from nnconvert._forward.needs_code import EXPORT_USAGE, signpost
-from nnconvert._frontends.input_shape import lower_or_guess, lower_with_guess
+from nnconvert._forward.model_code import ModelCode
+from nnconvert._forward.resolve import resolve
 from nnconvert._frontends.input_shape.fitting import FittingSizes, fitting_sizes
-from nnconvert._frontends.input_shape.guess import guess_free_axes
-from nnconvert._frontends.input_shape.trials import Lowering, shapes_of
-from nnconvert._frontends.lower import lower
-from nnconvert._layers.errors import NeedsCodeError
+from nnconvert._frontends.input_shape.trials import shapes_of
 from nnconvert._layers.receptive_field import trace
 from nnconvert._layers.receptive_field.operators import Track
 from nnconvert._layers.window import Pads
-from nnconvert._model.checkpoint import Checkpoint
-from nnconvert._model.graph import Graph, Layer
+from nnconvert._model.graph import Layer
+from nnconvert._model.inputs import unnamed
 from nnconvert._model.tensor import Shape
 from nnconvert._wording import shape_text
 
@@ -52,15 +49,23 @@ class ModelShapes:
     notes: list[str]
 
 
-def shapes(source: Model, *, input_shapes: Sequence[Sequence[int]] | None = None) -> ModelShapes:
+def shapes(
+    source: Model,
+    *,
+    input_shapes: Sequence[Sequence[int]] | None = None,
+    model: str | None = None,
+    args: str | dict[str, Any] | list[Any] | None = None,
+    trust_code: bool = False,
+) -> ModelShapes:
     """Follows an input through a model's layers, without running it.
 
     `input_shapes` holds each input's whole shape, batch included; by default they are worked out from the layers.
     A shape that does not fit raises UsageError, which names the layer where it breaks.
     """
-    checkpoint, typed = as_checkpoint(source), _checked(input_shapes or ())
+    checkpoint, typed = as_checkpoint(source), unnamed(_checked(input_shapes or ()))
     with blaming(checkpoint.path):
-        graph, lowering = (_onnx_graph if checkpoint.format == "onnx" else _layer_graph)(checkpoint, typed)
+        forward = resolve(checkpoint, ModelCode(model, args, trust_code), "shapes {}", typed)
+        graph, lowering = forward.shape_graph(typed)
         fitting = fitting_sizes(lowering, graph) if lowering else []
     spatial, tracks = trace(graph)
     counted: set[Hashable] = set()
@@ -84,42 +89,6 @@ def _checked(input_shapes: Sequence[Sequence[int]]) -> list[Shape]:
         if math.prod(shape) > _MOST_VALUES:
             raise UsageError(f"an input of {shape_text(shape)} is larger than any machine holds. Check --input-shape.")
     return [tuple(shape) for shape in input_shapes]
-
-
-def _layer_graph(checkpoint: Checkpoint, typed: list[Shape]) -> tuple[Graph, Lowering | None]:
-    try:
-        graph = lower_with_guess(checkpoint, typed)
-    except NeedsCodeError as error:
-        then = "Export it so, then give the ONNX file to nnconvert shapes, which also takes --module."
-        raise UnsupportedError(f"{signpost(checkpoint, error, EXPORT_USAGE).args[0]}\n{then}") from None
-    about_an_export = lower(checkpoint, shapes_of(graph)).notes
-    graph.notes = [note for note in graph.notes if note not in about_an_export]
-    return graph, partial(lower, checkpoint)
-
-
-def _onnx_graph(checkpoint: Checkpoint, typed: list[Shape]) -> tuple[Graph, Lowering | None]:
-    from nnconvert._formats.onnx.proto import declared_port, read_proto
-    from nnconvert._forward.onnx_model import axes_text, fits
-    from nnconvert._frontends.onnx import OnnxLowering
-    from nnconvert._frontends.onnx.inference import LARGEST_VALUE
-
-    if checkpoint.part:
-        raise UsageError("an ONNX graph has no sub-modules to follow on their own. Leave out --module.")
-    large = {name: tensor for name, tensor in checkpoint.tensors.items() if tensor.numel > LARGEST_VALUE}
-    model, weights = read_proto(checkpoint.contents.main_file, large)
-    stored = {*weights, *(tensor.name for tensor in model.graph.initializer)}
-    declared = [declared_port(value) for value in model.graph.input if value.name not in stored]
-    lowering = OnnxLowering(model, weights, declared)
-    is_fixed = all(isinstance(axis, int) for port in declared for axis in port.axes[1:])
-    own = [port.shape for port in declared] if is_fixed else []
-    graph = lower_or_guess(lowering, typed or own, lambda: guess_free_axes(lowering, declared))
-    for port in graph.inputs:
-        if not fits(port.axes, port.shape):
-            graph.notes.append(
-                f"The file declares {port.name} as {axes_text(port.axes)}, "
-                f"so a runtime would refuse {shape_text(port.shape)}."
-            )
-    return graph, None if is_fixed else lowering
 
 
 def _describe(

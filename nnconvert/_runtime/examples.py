@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from nnconvert._errors import UsageError
+from nnconvert._model.inputs import InputHint, InputSpec, shapes_in
 from nnconvert._model.tensor import Shape
 from nnconvert._runtime.foreign_code import CodeError, guarded
 from nnconvert._runtime.trace import flatten
@@ -31,8 +32,9 @@ class Examples(NamedTuple):
     has_free_batch: bool
 
 
-def find_examples(model: nn.Module, shapes: Sequence[Shape] | None, likely: Sequence[Shape] = ()) -> Examples:
-    """Without `shapes` it guesses: first `likely`, then from the first layer that has a matrix."""
+def find_examples(model: nn.Module, typed: Sequence[InputSpec] | None, hints: Sequence[InputHint] = ()) -> Examples:
+    """Without `typed` it guesses: first from `hints`, then from the first layer that has a matrix."""
+    shapes, likely = shapes_in(typed), [hint.inputs[0].shape for hint in hints if hint.inputs]
     tables = [len(weight) for kind, _, weight in _weighted(model) if "Embedding" in kind]
     highest = min(tables, default=2) - 1
     failure = None

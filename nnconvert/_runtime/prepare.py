@@ -20,6 +20,10 @@ def in_float32(model: nn.Module) -> nn.Module:
     return model.cpu().float()
 
 
+def has_python_modules(model: nn.Module) -> bool:
+    return not isinstance(model, torch.jit.ScriptModule)
+
+
 def part_of(model: nn.Module, name: str) -> nn.Module:
     with guarded(f"taking --module {name}"):
         parts: dict[str, nn.Module] = dict(model.named_modules(remove_duplicate=False))

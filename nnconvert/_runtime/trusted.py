@@ -22,6 +22,8 @@ def load_trusted(checkpoint: Checkpoint, *, trust_code: bool) -> nn.Module:
     """The model in a TorchScript file, a .pt2 file, or a pickle, narrowed as the checkpoint is."""
     if trust_code is not True:
         raise UsageError("letting torch load this file would run its code. If you trust the file, add --trust-code.")
+    if checkpoint.is_changed:
+        raise UsageError("--trust-code loads the file as it is, and its tensors were changed. Name the class instead.")
     path, key = checkpoint.contents.main_file, checkpoint.key
     allow_local_imports(Path.cwd())
     allow_local_imports(path.absolute().parent)

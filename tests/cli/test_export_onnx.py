@@ -13,9 +13,13 @@ from torch import nn
 import nnconvert
 from nnconvert._formats.open import open_checkpoint
 from nnconvert._formats.write import onnx as write_onnx
+from nnconvert._forward.forward import OnnxRequest
+from nnconvert._forward.model_code import ModelCode
+from nnconvert._forward.resolve import resolve
 from nnconvert._forward.runnable import runnable_onnx
 from nnconvert._frontends.pytorch import classes
 from nnconvert._model.dtype import INT64
+from nnconvert._model.inputs import unnamed
 from nnconvert._runtime.session import Session
 from tests.cases import Case
 from tests.generate.onnx_layers import PAGE, current_page
@@ -236,8 +240,9 @@ def test_repacking_gathers_a_branchs_external_data_and_drops_stack_traces(cli, t
 def test_a_runnable_file_exposes_each_layer_and_is_removed(tmp_path):
     model, x = small(), torch.randn(1, 3, 6, 6)
     torch.save(model, tmp_path / "model.pth")
-    with runnable_onnx(open_checkpoint(tmp_path / "model.pth"), [tuple(x.shape)], expose_layers=True) as runnable:
-        (found,) = Session(runnable.path).run([x.numpy()], runnable.layers["1"])
+    forward = resolve(open_checkpoint(tmp_path / "model.pth"), ModelCode(), "run {}")
+    with runnable_onnx(forward, OnnxRequest(unnamed([x.shape])), expose_layers=True) as runnable:
+        (found,) = Session(runnable.path).run([x.numpy()], runnable.model.layers["1"])
     np.testing.assert_allclose(found, model[:2](x).detach(), atol=1e-5)
     assert not runnable.path.exists()
 

@@ -222,8 +222,9 @@ def test_a_model_that_needs_code_is_told_what_to_type(cli, tmp_path):
     as_pth(nn.Linear(2, 2).state_dict(), tmp_path)
     code, _, err = cli("shapes", "model.pth")
     assert code == 2
-    assert "nnconvert export model.pth --onnx --model" in err
-    assert "the ONNX file to nnconvert shapes" in err
+    assert "nnconvert shapes model.pth --model" in err
+    report = json.loads(cli("shapes", "model.pth", "--model", "torch.nn:Linear", "--args", "[2, 2]", "--json").out)
+    assert (report["outputs"], report["parameters"], report["multiply_adds"]) == ([[1, 2]], 6, 4)
 
 
 def test_a_stored_model_needs_no_heavy_import(tmp_path):

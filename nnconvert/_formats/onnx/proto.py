@@ -14,7 +14,7 @@ from nnconvert._formats.parsing.neighbours import neighbour
 from nnconvert._formats.parsing.wire import Message, Span, Wire, field_header, fields, varint
 from nnconvert._formats.write.onnx import write_with_weights
 from nnconvert._formats.write.stream import Track
-from nnconvert._model.arrays import from_array
+from nnconvert._model.arrays import from_array, to_array
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import BY_ONNX
 from nnconvert._model.graph import Port
@@ -67,6 +67,17 @@ def take_weights(model: onnx.ModelProto) -> dict[str, Tensor]:
     weights = {tensor.name: from_array(numpy_helper.to_array(tensor)) for tensor in model.graph.initializer}
     model.graph.ClearField("initializer")
     return weights
+
+
+def with_small_weights(
+    model: onnx.ModelProto, weights: Mapping[str, Tensor], most: int
+) -> tuple[onnx.ModelProto, dict[str, Tensor]]:
+    """A copy of `model` that holds the weights of up to `most` elements, such as shapes and axes; and the others."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    small = {name: tensor for name, tensor in weights.items() if tensor.numel <= most and tensor.dtype.kind != "packed"}
+    copy.graph.initializer.extend(numpy_helper.from_array(to_array(tensor), name) for name, tensor in small.items())
+    return copy, {name: tensor for name, tensor in weights.items() if name not in small}
 
 
 def write_proto(path: Path, model: onnx.ModelProto, weights: Mapping[str, Tensor], track: Track) -> None:

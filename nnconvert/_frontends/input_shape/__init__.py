@@ -13,6 +13,7 @@ from nnconvert._layers.errors import ShapeError
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import FLOAT32, DType
 from nnconvert._model.graph import Graph
+from nnconvert._model.notes import GuessNote
 from nnconvert._model.tensor import Shape
 from nnconvert._wording import shape_text
 
@@ -26,7 +27,8 @@ def lower_with_guess(
         graph = lower_or_guess(lowering, input_shapes, lambda: guess(lowering, cached_shapes(checkpoint)))
     batched = None if _has_batch(graph) else _with_batch(lowering, shapes_of(graph))
     if batched and _has_batch(batched):
-        graph.notes.insert(0, f"The input is taken as one sample with no batch axis. For batches: {_options(batched)}")
+        note = f"The input is taken as one sample with no batch axis. For batches: {_options(batched)}"
+        graph.notes.insert(0, GuessNote(note))
     return graph
 
 
@@ -46,7 +48,8 @@ def lower_or_guess(
             "Give it with its batch axis, once for each input: --input-shape 1,3,224,224"
         )
     shapes = " and ".join(map(shape_text, shapes_of(graph)))
-    graph.notes.insert(0, f"The input shape {shapes} is a guess{_others(lowering, graph)}. --input-shape sets it.")
+    note = f"The input shape {shapes} is a guess{_others(lowering, graph)}. --input-shape sets it."
+    graph.notes.insert(0, GuessNote(note))
     return graph
 
 

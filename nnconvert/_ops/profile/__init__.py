@@ -6,8 +6,10 @@ from typing import Any
 
 from nnconvert._errors import UsageError, blaming
 from nnconvert._formats.open import Model, as_checkpoint
+from nnconvert._forward.forward import OnnxRequest
 from nnconvert._forward.model_code import ModelCode
-from nnconvert._layers.errors import NeedsCodeError
+from nnconvert._forward.resolve import resolve
+from nnconvert._model.inputs import unnamed
 from nnconvert._model.tensor import Shape
 from nnconvert._ops.profile.measurement import Measurement
 from nnconvert._progress import Progress
@@ -57,25 +59,21 @@ def profile(
     if runs is not None and runs < 1:
         raise UsageError("--runs takes a number from 1 up.")
     checkpoint = as_checkpoint(source)
-    code = ModelCode(model, args, trust_code)
-    shapes = [tuple(shape) for shape in input_shapes] if input_shapes else None
+    inputs = unnamed(input_shapes)
     with blaming(checkpoint.path):
-        if model is None and checkpoint.module.framework != "pytorch":
-            if backward and (checkpoint.format == "onnx" or checkpoint.module.framework):  # else it asks for --model
-                raise UsageError("only PyTorch modules have a backward pass to time. Leave out --backward.")
-            from nnconvert._ops.profile.in_onnxruntime import measure_in_onnxruntime
+        forward = resolve(checkpoint, ModelCode(model, args, trust_code), "profile {}", inputs)
+        if in_torch := forward.torch_model(inputs):
+            from nnconvert._ops.profile.in_torch import measure_in_torch
 
-            return _profile(measure_in_onnxruntime(checkpoint, code, shapes, device, runs, progress), shapes)
-        from nnconvert._forward.needs_code import signpost
-        from nnconvert._ops.profile.in_torch import measure_in_torch
+            return _profile(measure_in_torch(in_torch, device, backward, runs, progress), inputs is None)
+        if backward:
+            raise UsageError("only PyTorch modules have a backward pass to time. Leave out --backward.")
+        from nnconvert._ops.profile.in_onnxruntime import measure_in_onnxruntime
 
-        try:
-            return _profile(measure_in_torch(checkpoint, code, shapes, device, backward, runs, progress), shapes)
-        except NeedsCodeError as error:
-            raise signpost(checkpoint, error, "profile {}") from error
+        return _profile(measure_in_onnxruntime(forward, OnnxRequest(inputs), device, runs, progress), inputs is None)
 
 
-def _profile(found: Measurement, given_shapes: list[Shape] | None) -> Profile:
+def _profile(found: Measurement, is_guess: bool) -> Profile:
     seconds = {name: (found.layer_forward.get(name, 0), found.layer_backward.get(name, 0)) for name in found.types}
     total = sum(map(sum, seconds.values())) or 1
     layers = [
@@ -90,7 +88,7 @@ def _profile(found: Measurement, given_shapes: list[Shape] | None) -> Profile:
         for name, (forward, backward) in seconds.items()
     ]
     notes = list(found.notes)
-    if not given_shapes:
+    if is_guess:
         notes.append("the input shape is a guess; --input-shape sets another")
     ratio = total / (found.forward + (found.backward or 0))
     if abs(ratio - 1) > _USUAL_GAP:

@@ -4,15 +4,12 @@ import json
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import Path
 
 from nnconvert._formats.write.onnx import node_names
-from nnconvert._forward.model_code import ModelCode
+from nnconvert._forward.forward import Forward, OnnxRequest
 from nnconvert._forward.runnable import runnable_onnx
 from nnconvert._forward.trials import random_inputs
-from nnconvert._model.checkpoint import Checkpoint
-from nnconvert._model.tensor import Shape
 from nnconvert._ops.profile.measurement import WARM_UP_RUNS, Measurement, graph_multiply_adds, medians, repeat
 from nnconvert._progress import Progress
 from nnconvert._runtime.session import Session, check_device
@@ -21,21 +18,16 @@ _KERNEL_SUFFIX = "_kernel_time"
 
 
 def measure_in_onnxruntime(
-    checkpoint: Checkpoint,
-    code: ModelCode,
-    shapes: Sequence[Shape] | None,
-    device: str,
-    runs: int | None,
-    progress: Progress | None,
+    forward: Forward, request: OnnxRequest, device: str, runs: int | None, progress: Progress | None
 ) -> Measurement:
     check_device(device)
     with (
-        runnable_onnx(checkpoint, shapes, code, usage="profile {}") as runnable,
+        runnable_onnx(forward, request) as (path, model),
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,  # a failed run leaves its trace open
     ):
-        plain = Session(runnable.path, device, optimise=False)
-        traced = Session(runnable.path, device, optimise=False, profile_prefix=Path(folder, "trace"))
-        inputs = random_inputs(runnable.inputs, [port.shape for port in runnable.inputs])
+        plain = Session(path, device, optimise=False)
+        traced = Session(path, device, optimise=False, profile_prefix=Path(folder, "trace"))
+        inputs = random_inputs(model.inputs, [port.shape for port in model.inputs])
         wholes = []
         for _ in repeat(runs, progress):
             start = time.perf_counter()
@@ -44,7 +36,7 @@ def measure_in_onnxruntime(
             traced.run(inputs)
         events = json.loads(traced.end_profiling().read_bytes())
 
-    graph = runnable.graph
+    graph = model.graph
     layer_of = dict(zip(node_names(graph), (node.layer for node in graph.nodes), strict=True)) if graph else {}
     types = {layer.name: layer.module.type for layer in graph.layers} if graph else {}
     turns: list[dict[str, float]] = [defaultdict(float)]
@@ -60,7 +52,7 @@ def measure_in_onnxruntime(
     return Measurement(
         engine="onnxruntime",
         device=plain.device,
-        input_shapes=[port.shape for port in runnable.inputs],
+        input_shapes=[port.shape for port in model.inputs],
         runs=len(wholes) - WARM_UP_RUNS,
         forward=medians(wholes)[""],
         backward=None,

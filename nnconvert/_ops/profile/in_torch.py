@@ -1,38 +1,20 @@
 """Times a PyTorch model in torch itself: rebuilt from its stored layers, or made by the user's code."""
 
-from collections.abc import Sequence
 from functools import partial
 
-from nnconvert._forward.from_code import examples_for, torch_model
-from nnconvert._forward.model_code import ModelCode
-from nnconvert._frontends.input_shape import lower_with_guess
-from nnconvert._model.checkpoint import Checkpoint
-from nnconvert._model.tensor import Shape
+from nnconvert._forward.forward import TorchModel
 from nnconvert._ops.profile.measurement import WARM_UP_RUNS, Measurement, graph_multiply_adds, medians, repeat
 from nnconvert._progress import Progress
 from nnconvert._runtime.foreign_code import guarded
-from nnconvert._runtime.rebuild import rebuild
 from nnconvert._runtime.timing import Timer
 from nnconvert._runtime.torch_device import torch_device
 
 
 def measure_in_torch(
-    checkpoint: Checkpoint,
-    code: ModelCode,
-    shapes: Sequence[Shape] | None,
-    device: str,
-    backward: bool,
-    runs: int | None,
-    progress: Progress | None,
+    given: TorchModel, device: str, backward: bool, runs: int | None, progress: Progress | None
 ) -> Measurement:
     place = torch_device(device)
-    graph = None
-    if code.is_given:
-        model, notes = torch_model(checkpoint, code)
-    else:
-        graph, notes = lower_with_guess(checkpoint, shapes), []
-        model, shapes = rebuild(checkpoint.module).float(), [port.shape for port in graph.inputs]
-    inputs = examples_for(model, checkpoint, shapes).tensors
+    model, inputs, graph = given.module, given.examples.tensors, given.graph
     running = partial(guarded, "running the model in PyTorch")
     with running():
         timer = Timer(model, inputs, place, backward)
@@ -57,5 +39,5 @@ def measure_in_torch(
         layer_forward=forward,
         layer_backward=medians([part.backward for part in parts]),
         multiply_adds=multiply_adds,
-        notes=notes,
+        notes=given.notes,
     )

@@ -10,15 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from nnconvert._errors import UsageError
+from nnconvert._errors import UsageError, blaming
 from nnconvert._formats.open import Model, PathLike, as_checkpoint
 from nnconvert._formats.write.output import names_a_folder, staged_folder
 from nnconvert._forward.model_code import ModelCode
+from nnconvert._forward.resolve import resolve
 from nnconvert._model.arrays import Array
+from nnconvert._model.inputs import shapes_in, unnamed
 from nnconvert._ops.run.batches import batches
 from nnconvert._ops.run.input_rank import runner_for
 from nnconvert._ops.run.outputs import FileForEachSample, OneFile
-from nnconvert._ops.run.runner import Output, Runner
+from nnconvert._ops.run.runner import BatchRunner, Output
 from nnconvert._ops.run.samples import Input, blocks, stored_tensors
 from nnconvert._ops.run.summary import OutputSummary, Tally
 from nnconvert._progress import Progress
@@ -80,12 +82,13 @@ def run(
     samples = batch_count = 0
     with ExitStack() as cleanup:
         writer = None if out is None else _writer(out, force, files, cleanup)
-        code = ModelCode(model, args, trust_code)
-        if input_shapes:
-            runner = Runner(checkpoint, code, device, [tuple(shape) for shape in input_shapes])
-        else:
-            given = [tensor.shape for tensor in (stored_tensors(inputs[0]) or {}).values()]
-            runner = runner_for(partial(Runner, checkpoint, code, device), given, batch_size)
+        typed = unnamed(input_shapes)
+        given = [] if typed else [tensor.shape for tensor in (stored_tensors(inputs[0]) or {}).values()]
+        with blaming(checkpoint.path):
+            load = partial(
+                BatchRunner, resolve(checkpoint, ModelCode(model, args, trust_code), "run {} INPUT", typed), device
+            )
+            runner = load(shapes_in(typed)) if typed else runner_for(load, given, batch_size)
         ports = runner.ports
         total = sum(block.count for block in blocks(inputs, ports, []))  # also finds a bad input before any long work
         if not total:

@@ -5,13 +5,13 @@ from contextlib import suppress
 
 from nnconvert._errors import UnsupportedError, UsageError
 from nnconvert._model.tensor import Shape
-from nnconvert._ops.run.runner import Runner
+from nnconvert._ops.run.runner import BatchRunner
 from nnconvert._ops.run.samples import takes
 
-Load = Callable[[Sequence[Shape] | None], Runner]
+Load = Callable[[Sequence[Shape] | None], BatchRunner]
 
 
-def runner_for(load: Load, given: Sequence[Shape], batch_size: int) -> Runner:
+def runner_for(load: Load, given: Sequence[Shape], batch_size: int) -> BatchRunner:
     """At the shapes that the layers suggest, unless those of the first input, `given`, show better ones."""
     try:
         guessed = load(None)
@@ -27,7 +27,7 @@ def runner_for(load: Load, given: Sequence[Shape], batch_size: int) -> Runner:
     return found if found and (found.keeps_batch[0] or len(found.ports[0].axes) == len(given[0])) else guessed
 
 
-def _best(load: Load, readings: Sequence[Sequence[Shape]]) -> Runner | None:
+def _best(load: Load, readings: Sequence[Sequence[Shape]]) -> BatchRunner | None:
     """The first at which the model keeps its samples apart, or else the nearest to that."""
     found = []
     for shapes in readings:

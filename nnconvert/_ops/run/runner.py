@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from nnconvert._errors import NnconvertError, UnsupportedError, UsageError
-from nnconvert._forward.model_code import ModelCode
+from nnconvert._forward.forward import Forward, OnnxRequest
 from nnconvert._forward.onnx_model import BATCH, fits
 from nnconvert._forward.runnable import runnable_onnx
 from nnconvert._model.arrays import Array
-from nnconvert._model.checkpoint import Checkpoint
+from nnconvert._model.inputs import unnamed
+from nnconvert._model.notes import FixedSizeNote, GuessNote
 from nnconvert._model.tensor import Shape
 from nnconvert._ops.run.batches import Batch, picked
 from nnconvert._ops.run.samples import batch_axis, batch_size_of, lead, wrong_shape
@@ -25,10 +26,10 @@ class Output(NamedTuple):
     axis: int | None  # along which the samples lie; None if they cannot be told apart
 
 
-class Runner:
-    def __init__(self, checkpoint: Checkpoint, code: ModelCode, device: str, shapes: Sequence[Shape] | None) -> None:
-        self._checkpoint, self._code, self._device = checkpoint, code, device
-        self.can_export_again = checkpoint.format not in ("onnx", "pt2") or code.model is not None
+class BatchRunner:
+    def __init__(self, forward: Forward, device: str, shapes: Sequence[Shape] | None) -> None:
+        self._forward, self._device = forward, device
+        self.can_export_again = not forward.has_own_sizes
         self._load(shapes)
 
     @property
@@ -73,15 +74,15 @@ class Runner:
         return [_first_samples(output, count, size) for output in outputs]
 
     def _load(self, shapes: Sequence[Shape] | None) -> None:
-        with runnable_onnx(self._checkpoint, shapes, self._code) as runnable:
-            self.session = Session(runnable.path, self._device)
+        with runnable_onnx(self._forward, OnnxRequest(unnamed(shapes))) as (path, model):
+            self.session = Session(path, self._device)
         # Only a graph built from the stored layers knows which indices each input takes.
-        self.ports = [port if runnable.graph else port._replace(index_range=None) for port in runnable.inputs]
+        self.ports = [port if model.graph else port._replace(index_range=None) for port in model.inputs]
         if not self.ports:
             raise UnsupportedError("the model takes no input, so there is nothing to run it on.")
-        self._outputs = runnable.outputs
+        self._outputs = model.outputs
         # The data gives the shapes here, so what was guessed or fixed is no news.
-        self.notes = [note for note in runnable.notes if "--input-shape" not in note and " fixes " not in note]
+        self.notes = [note for note in model.notes if not isinstance(note, GuessNote | FixedSizeNote)]
 
     def _with_axis(self, index: int, values: Array, size: int) -> Output:
         if not isinstance(values, np.ndarray) or values.dtype.kind == "O":

@@ -10,6 +10,7 @@ import numpy as np
 from nnconvert._forward.model_code import ModelCode
 from nnconvert._model.arrays import Array, from_array
 from nnconvert._model.checkpoint import Checkpoint
+from nnconvert._model.inputs import unnamed
 from nnconvert._model.tensor import Shape
 from nnconvert._weights.scaling.health import FLOAT16_LARGEST, Finding, Range, times_text
 from nnconvert._weights.statistics import Statistics, measure
@@ -36,20 +37,22 @@ class Activations(NamedTuple):
 
 def run_activations(checkpoint: Checkpoint, input_shapes: Sequence[Shape] | None, code: ModelCode) -> Activations:
     from nnconvert._formats.write.onnx import expose
+    from nnconvert._forward.forward import OnnxRequest
+    from nnconvert._forward.resolve import resolve
     from nnconvert._forward.runnable import runnable_onnx
     from nnconvert._forward.trials import random_inputs
     from nnconvert._runtime.session import Session
 
-    with runnable_onnx(
-        checkpoint, input_shapes, code, usage="scaling {} --activations", expose_layers=True
-    ) as runnable:
-        outputs = {name: values[0] for name, values in runnable.layers.items() if values}
-        sources = _sources_of_products(runnable.path)
-        known = {value for values in runnable.layers.values() for value in values} | {p.name for p in runnable.outputs}
-        with runnable.path.open("ab") as file:
+    typed = unnamed(input_shapes)
+    forward = resolve(checkpoint, code, "scaling {} --activations", typed)
+    with runnable_onnx(forward, OnnxRequest(typed), expose_layers=True) as (path, model):
+        outputs = {name: values[0] for name, values in model.steps.items() if values}
+        sources = _sources_of_products(path)
+        known = {value for values in model.steps.values() for value in values} | {p.name for p in model.outputs}
+        with path.open("ab") as file:
             file.write(expose(set(sources.values()) - known))
-        session = Session(runnable.path, optimise=False)
-        inputs = random_inputs(runnable.inputs, [port.shape for port in runnable.inputs])
+        session = Session(path, optimise=False)
+        inputs = random_inputs(model.inputs, [port.shape for port in model.inputs])
         values = dict(zip((output.name for output in session.outputs), session.run(inputs), strict=True))
     arrays = {
         name: array for name, array in values.items() if isinstance(array, np.ndarray) and array.dtype.kind == "f"
@@ -61,7 +64,7 @@ def run_activations(checkpoint: Checkpoint, input_shapes: Sequence[Shape] | None
         if value in found
     ]
     findings, notes = _judge(layers, {layer.name: arrays[outputs[layer.name]] for layer in layers})
-    return Activations(layers, findings, [*runnable.notes, *notes])
+    return Activations(layers, findings, [*model.notes, *notes])
 
 
 def _sources_of_products(path: Path) -> dict[str, str]:

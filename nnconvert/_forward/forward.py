@@ -1,0 +1,67 @@
+"""What every route to a model's forward pass offers the commands."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from nnconvert._forward.onnx_model import OnnxModel
+from nnconvert._model.dtype import DType
+from nnconvert._model.graph import Graph
+from nnconvert._model.inputs import InputSpec
+from nnconvert._model.tensor import Shape
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from nnconvert._runtime.examples import Examples
+    from nnconvert._runtime.runner import Runner
+
+DEFAULT_OPSET = 20
+
+
+@dataclass(frozen=True)
+class OnnxRequest:
+    """The ONNX model that is wanted. None leaves the choice to the route."""
+
+    inputs: Sequence[InputSpec] | None = None
+    opset: int | None = None
+    dtype: DType | None = None
+    verify: bool = True
+    device: str = "cpu"
+
+
+class ShapeGraph(NamedTuple):
+    graph: Graph
+    at_other_shapes: Callable[[Sequence[Shape]], Graph] | None
+
+
+class TorchModel(NamedTuple):
+    module: "nn.Module"
+    examples: "Examples"
+    graph: Graph | None  # if its layers are stored
+    notes: list[str]
+
+
+class Forward(ABC):
+    has_own_sizes = False  # so it cannot be exported again at others
+    onnx_file: Path | None = None  # one that runs as it is
+
+    @abstractmethod
+    def onnx_model(self, request: OnnxRequest) -> OnnxModel: ...
+
+    def shape_graph(self, inputs: Sequence[InputSpec] | None) -> ShapeGraph:
+        """The graph that `shapes` follows."""
+        from nnconvert._forward.from_onnx import follow_shapes
+
+        model = self.onnx_model(OnnxRequest(inputs, verify=False))
+        return follow_shapes(model, [port.shape for port in model.inputs])
+
+    def torch_model(self, inputs: Sequence[InputSpec] | None) -> TorchModel | None:
+        """The model as torch modules that hooks can watch, if it has such."""
+        return None
+
+    def reference_model(self) -> "Runner | None":
+        """What an export has to match. Raises UnsupportedError if there should be one, but it cannot be made."""
+        return None
