@@ -18,7 +18,7 @@ from collections.abc import Callable
 from nnconvert import _limits
 from nnconvert._frontends.outputs import Outputs
 from nnconvert._layers import expect
-from nnconvert._layers.assemble import Run
+from nnconvert._layers.assemble import PendingLayer
 from nnconvert._layers.builder import Builder, Place
 from nnconvert._layers.memory import Memory
 from nnconvert._layers.value import Data, Value, leaves
@@ -30,7 +30,7 @@ class Walk:
         self.b = b
         self.memory = Memory(b)
         self.outputs = Outputs(b, self.memory)
-        self.runs: list[Run] = []
+        self.runs: list[PendingLayer] = []
         self.strided: set[Value] = set()  # Torch7's views that are not contiguous
         self.pooled: dict[Module, Value] = {}  # the input of each of its max poolings, for their unpoolings
         self._lower_module = lower_module
@@ -53,7 +53,7 @@ class Walk:
         return result
 
     def run_children(self, module: Module, data: Data) -> Data:
-        """One after another."""
+        """The last child's result, where each feeds the next."""
         for step, child in module.children.items():
             data = self.run(step, child, data)
         return data
@@ -75,7 +75,7 @@ class Walk:
     def record(self, inputs: Data, outputs: Data) -> None:
         """Adds a Layer for the running module, with the work that was counted since the last one."""
         b = self.b
-        self.runs.append(Run(b.place, self.values(inputs), self.values(outputs), b.multiply_adds, b.window))
+        self.runs.append(PendingLayer(b.place, self.values(inputs), self.values(outputs), b.multiply_adds, b.window))
         b.multiply_adds, b.window, b.layers_passed = 0, None, len(self.runs)
 
     def values(self, data: Data) -> tuple[Value, ...]:

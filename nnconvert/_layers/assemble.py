@@ -10,7 +10,7 @@ from nnconvert._model.dtype import INT64
 from nnconvert._model.graph import Graph, Layer, Node, Port, Window
 
 
-class Run(NamedTuple):
+class PendingLayer(NamedTuple):
     """A Layer whose ports are not settled yet."""
 
     place: Place
@@ -20,7 +20,7 @@ class Run(NamedTuple):
     window: Window | None
 
 
-def assemble(b: Builder, outputs: Sequence[Value], runs: Sequence[Run]) -> Graph:
+def assemble(b: Builder, outputs: Sequence[Value], runs: Sequence[PendingLayer]) -> Graph:
     names = _name_outputs(b, outputs)
     symbols = _symbols(b.inputs)
 

@@ -72,7 +72,7 @@ def formula(slide: Slide, axis: Axis, convention: Convention) -> str:
     return windows
 
 
-def unread_cells(axis: Axis, size: int, output: int, pads: Pads) -> int:
+def unread_elements(axis: Axis, size: int, output: int, pads: Pads) -> int:
     """How many of the input's elements no window reads."""
     read = 0
     counted_up_to: dict[int, int] = {}

@@ -47,7 +47,7 @@ class Contents:
     @property
     def main_file(self) -> Path:
         """What another loader is to be given."""
-        return self.unpacked.path if self.unpacked else self.files[0]
+        return self.unpacked.local_path() if self.unpacked else self.files[0]
 
 
 @dataclass(eq=False, repr=False)

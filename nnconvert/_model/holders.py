@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from nnconvert import _limits
 from nnconvert._model.module import Module, join
 from nnconvert._model.tensor import Tensor
-from nnconvert._model.walk import Place, walk
+from nnconvert._model.walk import Location, walk
 
 
 @dataclass(slots=True, eq=False)
 class Holder:
     """A place with a Tensor or a Module at or below it."""
 
-    place: Place
+    place: Location
     inner: list["Holder"] = field(default_factory=list)
 
     @property
@@ -55,7 +55,7 @@ def find_holders(root: object) -> Holder:
     top = Holder(next(places))
     known = {top.place: top}
 
-    def holder_at(place: Place, depth: int) -> Holder:
+    def holder_at(place: Location, depth: int) -> Holder:
         if place not in known and place.parent:
             _limits.TREE_DEPTH.check(depth)
             known[place] = Holder(place)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 
-class Reference(NamedTuple):
+class GlobalName(NamedTuple):
     """The name of a class or function. It is never imported."""
 
     module: str
@@ -24,7 +24,7 @@ class StateDict(dict[Any, Any]):
 class Record:
     """An object that the file would have built: by calling `maker` with `args`, then filling the result."""
 
-    maker: "Reference | Record"
+    maker: "GlobalName | Record"
     args: tuple[Any, ...] = ()
     state: Any = None  # usually its attributes, as a dict
     items: dict[Any, Any] = field(default_factory=dict)  # if it is a kind of dict
@@ -32,7 +32,7 @@ class Record:
 
     @property
     def class_name(self) -> str:
-        return str(self.maker) if isinstance(self.maker, Reference) else "object"
+        return str(self.maker) if isinstance(self.maker, GlobalName) else "object"
 
     @property
     def fields(self) -> dict[Any, Any]:

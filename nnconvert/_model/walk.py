@@ -6,28 +6,28 @@ from typing import Any
 
 from nnconvert import _limits
 from nnconvert._model.module import Module, join
-from nnconvert._model.record import Record, Reference
+from nnconvert._model.record import GlobalName, Record
 from nnconvert._model.tensor import Tensor
 
-_PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray, Reference})
+_PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray, GlobalName})
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Place:
+class Location:
     """One way to reach a value from the top of the file."""
 
     key: str  # the dotted path
     step: str  # its last part, which may itself hold dots
     value: Any
-    parent: "Place | None"
+    parent: "Location | None"
 
 
-def walk(root: object) -> Iterator[Place]:
+def walk(root: object) -> Iterator[Location]:
     """The root, then every container, Module and Tensor, parents first. Modules are not entered.
 
     A shared value is given once for each path to it, as tied weights need; only a cycle is cut.
     """
-    top = Place("", "", root, None)
+    top = Location("", "", root, None)
     yield top
     open_places = [(top, _inner(root))]
     ancestors, seen = {id(root)}, set()
@@ -37,7 +37,7 @@ def walk(root: object) -> Iterator[Place]:
         for step, value in remaining:
             if id(value) in ancestors:
                 continue
-            place = Place(join(parent.key, step), step, value, parent)
+            place = Location(join(parent.key, step), step, value, parent)
             characters += len(place.key)
             _limits.NAME_CHARACTERS.check(characters)
             yield place

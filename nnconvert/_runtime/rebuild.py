@@ -12,7 +12,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from nnconvert._errors import UnsupportedError
 from nnconvert._model.module import Module, join
-from nnconvert._model.record import Record, Reference
+from nnconvert._model.record import GlobalName, Record
 from nnconvert._model.sequentials import SEQUENTIALS, WRAPPERS
 from nnconvert._model.tensor import Tensor
 from nnconvert._runtime.old_releases import bring_up_to_date
@@ -95,7 +95,7 @@ class _Rebuilder:
             return value
         if isinstance(value, Tensor):
             return self._load(value)
-        if isinstance(value, Reference):
+        if isinstance(value, GlobalName):
             return _FUNCTIONS.get(str(value), _NOT_DATA)
         if type(value) not in (list, tuple) or depth > 1:  # no layer's setting nests deeper
             return _NOT_DATA

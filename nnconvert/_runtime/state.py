@@ -11,7 +11,7 @@ import torch
 from nnconvert import _limits
 from nnconvert._errors import UsageError
 from nnconvert._model.module import Module, join
-from nnconvert._model.record import Record, Reference, StateDict
+from nnconvert._model.record import GlobalName, Record, StateDict
 from nnconvert._model.tensor import Tensor
 from nnconvert._model.walk import members
 from nnconvert._runtime.foreign_code import reason
@@ -30,7 +30,7 @@ class StateMaker:
         _limits.TREE_DEPTH.check(depth)
         if isinstance(value, Tensor):
             return self._tensor(value)
-        if isinstance(value, Reference):
+        if isinstance(value, GlobalName):
             dtype = vars(torch).get(value.name) if value.module == "torch" else None
             return dtype if isinstance(dtype, torch.dtype) else str(value)
         if not isinstance(value, dict | list | tuple | set | frozenset | Record | Module):

@@ -15,7 +15,7 @@ from nnconvert import _limits
 from nnconvert._errors import UnreadableError
 from nnconvert._formats.detect import read_contents
 from nnconvert._formats.open import open_checkpoint
-from nnconvert._model.record import Reference
+from nnconvert._model.record import GlobalName
 from tests.torch_files import write_zip
 
 START = b"\x80\x04"
@@ -79,7 +79,7 @@ def test_objects_become_records(protocol, load):
     namespace, table, row, slotted, keyed, size, dtype = load(pickle.dumps(values, protocol))
     assert (namespace.class_name, namespace.fields) == ("argparse.Namespace", {"lr": 0.1})
     assert (table.items, row.elements, slotted.fields) == ({"a": 1}, [1, 2], {"size": 3})
-    assert (size, dtype) == ((2,), Reference("torch", "float16"))
+    assert (size, dtype) == ((2,), GlobalName("torch", "float16"))
     assert protocol < 4 or keyed.args == (1, {"key": 2})
 
 

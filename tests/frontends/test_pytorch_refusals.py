@@ -15,7 +15,7 @@ from nnconvert._formats.open import open_checkpoint
 from nnconvert._frontends.lower import exportable_parts, lower
 from nnconvert._layers.errors import NeedsCodeError, ShapeError, Wanted
 from nnconvert._model.dtype import FLOAT32
-from nnconvert._model.record import Record, Reference
+from nnconvert._model.record import GlobalName, Record
 from nnconvert._model.tensor import Tensor
 from tests.lowering import lowered
 from tests.random_models import random_model
@@ -162,7 +162,7 @@ ODD_VALUES = [
         b"x",
     ),
     *((), (0,), (None, 1), (-1, -1), (1, 2, 3), [[1]], (2**31 - 1,) * 2, {}, {"a": 1}, {1}),
-    *(Reference("a", "b"), Record(Reference("torch", "device"))),
+    *(GlobalName("a", "b"), Record(GlobalName("torch", "device"))),
 ]
 ODD_SHAPES = [(), (0,), (1,), (3,), (0, 2), (2, 2), (1, 1, 1), (2, 1, 2, 2)]
 

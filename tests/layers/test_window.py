@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F  # noqa: N812
 
 from nnconvert._layers.window import Axis, Slide, WindowError, place
-from nnconvert._layers.window_advice import formula, unread_cells
+from nnconvert._layers.window_advice import formula, unread_elements
 
 
 def random_slide(rng, op):
@@ -65,7 +65,7 @@ def test_exact_pads_give_ceil_modes_values_without_it():
             assert torch.equal(run_in_torch(plain, padded), run_in_torch(slide, x)), (slide, sizes)
 
 
-def test_unread_cells_are_those_without_a_gradient():
+def test_unread_elements_are_those_without_a_gradient():
     rng = random.Random(1)
     for _ in range(400):
         slide, sizes = random_slide(rng, "conv")
@@ -73,7 +73,7 @@ def test_unread_cells_are_those_without_a_gradient():
         if placed := placed_or_none(slide, [size]):
             x = torch.ones(1, 1, size, requires_grad=True)
             run_in_torch(slide, x).sum().backward()
-            assert unread_cells(slide.axes[0], size, placed.output[0], placed.pads[0]) == (x.grad == 0).sum()
+            assert unread_elements(slide.axes[0], size, placed.output[0], placed.pads[0]) == (x.grad == 0).sum()
 
 
 @pytest.mark.parametrize("op", ["conv", "maxpool", "deconv"])

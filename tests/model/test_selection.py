@@ -9,7 +9,7 @@ from nnconvert._errors import UnreadableError, UnsupportedError, UsageError
 from nnconvert._model.arrays import from_array
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.module import Module
-from nnconvert._model.record import Record, Reference
+from nnconvert._model.record import GlobalName, Record
 from nnconvert._model.selection import narrow, select
 
 NAMES = ["fc.weight", "fc.bias"]
@@ -47,8 +47,8 @@ def choose(root, key=None, all_tensors=False):
         ({"model": net(), "state_dict": weights()}, "state_dict", ["model"]),
         ({"critic_state_dict": weights(), "modelStateDict": weights()}, "modelStateDict", ["critic_state_dict"]),
         ({"run": {"student": weights(), "rng": [tensor()]}}, "run.student", ["run.rng"]),
-        ({"G": net(), "style": Record(Reference("nn", "StyleCriterion"), state={"net": net()})}, "G", ["style"]),
-        (Record(Reference("my", "Run"), (weights(),), {"epoch": 1}), "0", []),
+        ({"G": net(), "style": Record(GlobalName("nn", "StyleCriterion"), state={"net": net()})}, "G", ["style"]),
+        (Record(GlobalName("my", "Run"), (weights(),), {"epoch": 1}), "0", []),
         ([optimizer(), weights(), 12], "1", ["0"]),
         ({**weights(), "optimizer": optimizer(), "ema": weights()}, None, ["optimizer", "ema"]),
         ({"model": {"fc": weights(["weight", "bias"])}, "flat": tensor()}, "model", ["flat"]),

@@ -10,7 +10,7 @@ from nnconvert._errors import UnreadableError, damaged
 from nnconvert._formats.parsing.budget import Budget
 from nnconvert._formats.parsing.cursor import Cursor
 from nnconvert._model.dtype import BOOL, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64
-from nnconvert._model.record import Record, Reference
+from nnconvert._model.record import GlobalName, Record
 from nnconvert._model.source import Source
 from nnconvert._model.storage import FileStorage
 from nnconvert._model.tensor import Tensor
@@ -145,7 +145,7 @@ class _Parser:
 
     def _object(self) -> _Reading:
         described = _checked((yield))
-        record = self._keep(Record(Reference("", described.name), state={}))
+        record = self._keep(Record(GlobalName("", described.name), state={}))
         if described.flags & _IS_EXTERNALIZABLE:
             yield from self._annotation(record.elements)
             return record
@@ -175,10 +175,10 @@ class _Parser:
         return items
 
     def _class(self) -> _Reading:
-        return self._keep(Reference("", _checked((yield)).name))
+        return self._keep(GlobalName("", _checked((yield)).name))
 
     def _enum(self) -> _Reading:
-        record = self._keep(Record(Reference("", _checked((yield)).name)))
+        record = self._keep(Record(GlobalName("", _checked((yield)).name)))
         record.args = ((yield),)
         return record
 

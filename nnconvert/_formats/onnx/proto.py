@@ -10,7 +10,6 @@ from onnx import numpy_helper
 from nnconvert._errors import UnsupportedError, damaged
 from nnconvert._formats.parsing import onnx_fields as pb
 from nnconvert._formats.parsing.cursor import Cursor
-from nnconvert._formats.parsing.neighbours import neighbour
 from nnconvert._formats.parsing.wire import Message, Span, Wire, field_header, fields, varint
 from nnconvert._formats.write.onnx import write_with_weights
 from nnconvert._formats.write.stream import Track
@@ -174,7 +173,7 @@ def _stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
 def _bring_inline(tensor: onnx.TensorProto, folder: Path) -> None:
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
         place = {entry.key: entry.value for entry in tensor.external_data}
-        source = Source(neighbour(folder, place.get("location", "")))
+        source = Source(folder).child(place.get("location", ""))
         offset = int(place.get("offset", 0))
         tensor.raw_data = source.read(offset, int(place.get("length", source.size - offset)))
         tensor.ClearField("external_data")

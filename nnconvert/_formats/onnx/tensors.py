@@ -11,13 +11,13 @@ from nnconvert._formats.parsing import onnx_fields as pb
 from nnconvert._formats.parsing.wire import Message
 from nnconvert._formats.pytorch.sparse import sparse_tensor
 from nnconvert._model.dtype import BY_ONNX, INT64, DType
-from nnconvert._model.record import Reference
+from nnconvert._model.record import GlobalName
 from nnconvert._model.source import Source
 from nnconvert._model.storage import FileStorage, MissingStorage, Storage
 from nnconvert._model.tensor import Tensor
 from nnconvert._wording import shape_text
 
-_COORDINATES = Reference("torch", "sparse_coo")
+_COORDINATES = GlobalName("torch", "sparse_coo")
 _FLOAT_FIELDS = {
     **dict.fromkeys(("float32", "complex64"), pb.Tensor.FLOAT_DATA),
     **dict.fromkeys(("float64", "complex128"), pb.Tensor.DOUBLE_DATA),

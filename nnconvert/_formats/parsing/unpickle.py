@@ -12,7 +12,7 @@ from nnconvert import _limits
 from nnconvert._errors import UnreadableError, damaged, truncated
 from nnconvert._formats.damage import MALFORMED
 from nnconvert._formats.parsing.budget import Budget
-from nnconvert._model.record import Record, Reference
+from nnconvert._model.record import GlobalName, Record
 
 _U8, _U16, _U32, _U64, _I32, _F64 = map(Struct, ("<B", "<H", "<I", "<Q", "<i", ">d"))
 # Opcodes are charged to the budget in batches. These prices make it run out within a few seconds.
@@ -25,7 +25,7 @@ _TEXT_BOOLEANS = {b"00": False, b"01": True}
 class Builder(Protocol):
     budget: Budget
 
-    def name(self, module: str, name: str) -> Reference: ...
+    def name(self, module: str, name: str) -> GlobalName: ...
 
     def call(self, maker: Any, args: tuple[Any, ...]) -> Any: ...
 

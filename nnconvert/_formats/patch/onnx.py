@@ -7,8 +7,8 @@ import onnx
 
 from nnconvert._errors import UnsupportedError
 from nnconvert._formats.onnx.proto import named_tensors, set_values
-from nnconvert._formats.parsing.neighbours import neighbour
 from nnconvert._formats.patch.edits import Edit
+from nnconvert._model.source import Source
 
 
 def rewrite_model(path: Path, edits: list[Edit], old_folder: Path, new_names: Mapping[Path, str]) -> None:
@@ -30,7 +30,7 @@ def rewrite_model(path: Path, edits: list[Edit], old_folder: Path, new_names: Ma
 
 
 def _new_location(location: str, old_folder: Path, new_names: Mapping[Path, str]) -> str:
-    name = new_names.get(neighbour(old_folder, location))
+    name = new_names.get(Source(old_folder).child(location).shown_as)
     if name is None:
         raise UnsupportedError(f"its data file {location!r} is missing. Put that file beside it, under that name.")
     return name

@@ -7,7 +7,7 @@ from nnconvert import _limits
 from nnconvert._formats.parsing.budget import Budget
 from nnconvert._formats.pytorch.options import shown_options
 from nnconvert._model.module import Module
-from nnconvert._model.record import Record, Reference
+from nnconvert._model.record import GlobalName, Record
 from nnconvert._model.tensor import Tensor
 from nnconvert._model.walk import members, walk
 
@@ -21,7 +21,7 @@ class ModuleMaker:
     """Modules are filled after the whole pickle is read, since a child may be completed later than its parent."""
 
     def __init__(self, budget: Budget) -> None:
-        self._sources: dict[Reference, str] = {}
+        self._sources: dict[GlobalName, str] = {}
         self._budget = budget
         self._by_record: dict[Record, Module] = {}
         self._unfilled: dict[Module, dict[Any, Any]] = {}
@@ -29,7 +29,7 @@ class ModuleMaker:
 
     def with_source(self, kind: Any, _path: Any, source: Any) -> Any:
         """Legacy and tar files wrap a module's class with its source text, the first time that they name it."""
-        if type(kind) is Reference and isinstance(source, str):
+        if type(kind) is GlobalName and isinstance(source, str):
             self._sources[kind] = source
         return kind
 
@@ -40,12 +40,12 @@ class ModuleMaker:
             return self._opaque(record)
         if not isinstance(state, dict) or not all(table in state for table in _TABLES):
             return None
-        source = self._sources.get(record.maker) if isinstance(record.maker, Reference) else None
+        source = self._sources.get(record.maker) if isinstance(record.maker, GlobalName) else None
         return self.add(record, Module(_class_name(record), "pytorch", source=source), state)
 
     def graph_module(self, state: dict[str, Any], _imports: str) -> Module | None:
         """torch.fx passes a traced module's attributes, its generated code among them, to a function."""
-        module = self.begin(Record(Reference("torch.fx.graph_module", "GraphModule")), state)
+        module = self.begin(Record(GlobalName("torch.fx.graph_module", "GraphModule")), state)
         if module and isinstance(code := state.get("_code"), str):
             module.source = code
         return module
@@ -90,7 +90,7 @@ class ModuleMaker:
             parent.attributes[name] = child
         elif child in self._ancestors:
             package, _, class_name = child.class_name.rpartition(".")
-            parent.attributes[name] = Record(Reference(package, class_name))
+            parent.attributes[name] = Record(GlobalName(package, class_name))
         else:
             self._fill(child)
             parent.children[name] = child

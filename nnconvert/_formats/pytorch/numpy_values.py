@@ -7,20 +7,20 @@ from typing import Any
 
 from nnconvert._formats.parsing.numpy_types import array_dtype, array_tensor
 from nnconvert._model.dtype import BY_NAME, STRUCT_CODES, DType
-from nnconvert._model.record import Record, Reference
+from nnconvert._model.record import GlobalName, Record
 from nnconvert._model.storage import FileStorage, MemoryStorage, Storage
 from nnconvert._model.tensor import Tensor
 
 _PACKAGES = ("numpy.core", "numpy._core")
-RECONSTRUCT = {Reference(f"{package}.multiarray", "_reconstruct") for package in _PACKAGES}
-FROM_BUFFER = {Reference(f"{package}.numeric", "_frombuffer") for package in _PACKAGES}
+RECONSTRUCT = {GlobalName(f"{package}.multiarray", "_reconstruct") for package in _PACKAGES}
+FROM_BUFFER = {GlobalName(f"{package}.numeric", "_frombuffer") for package in _PACKAGES}
 
 
 def element_type(description: object) -> DType | None:
     if not isinstance(description, Record) or description.maker != ("numpy", "dtype"):
         return None
     code = description.args[0]
-    if isinstance(code, Reference) and code.module.startswith("ml_dtypes"):
+    if isinstance(code, GlobalName) and code.module.startswith("ml_dtypes"):
         return BY_NAME.get(code.name)
     return array_dtype(code)
 
@@ -60,7 +60,7 @@ def _scalar(description: Record, data: Any = None) -> object:
     return complex(*parts) if dtype.kind == "complex" else parts[0]
 
 
-CALLS: dict[Reference, Callable[..., Any]] = {
-    Reference(f"{package}.multiarray", "scalar"): _scalar for package in _PACKAGES
+CALLS: dict[GlobalName, Callable[..., Any]] = {
+    GlobalName(f"{package}.multiarray", "scalar"): _scalar for package in _PACKAGES
 }
 CALLS |= dict.fromkeys(FROM_BUFFER, _from_buffer)

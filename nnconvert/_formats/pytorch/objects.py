@@ -11,7 +11,7 @@ from nnconvert._formats.parsing.budget import Budget
 from nnconvert._formats.pytorch import numpy_values, tensors
 from nnconvert._formats.pytorch.modules import ModuleMaker
 from nnconvert._model.checkpoint import Checkpoint, Contents
-from nnconvert._model.record import Record, Reference, StateDict
+from nnconvert._model.record import GlobalName, Record, StateDict
 from nnconvert._model.source import Source
 from nnconvert._model.storage import FileStorage
 from nnconvert._model.tensor import Tensor
@@ -19,7 +19,7 @@ from nnconvert._model.tensor import Tensor
 if TYPE_CHECKING:
     from nnconvert._model.rates import Rates
 
-LOAD_FROM_BYTES = Reference("torch.storage", "_load_from_bytes")
+LOAD_FROM_BYTES = GlobalName("torch.storage", "_load_from_bytes")
 _MOST_ARGUMENTS = 16
 _PYTHON2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg", "dill.dill": "dill._dill"}
 _DILL_TYPES = {"ObjectType": "object", "DictType": "dict", "ListType": "list", "SetType": "set", "SliceType": "slice"}
@@ -33,8 +33,12 @@ class Objects:
         self.source = source
         self.budget = Budget(source.size)
         self.modules = ModuleMaker(self.budget)
-        self.references: dict[Reference, None] = {}
-        self.calls: dict[Reference, Callable[..., Any]] = {**tensors.CALLS, **numpy_values.CALLS, **self._plain_calls()}
+        self.references: dict[GlobalName, None] = {}
+        self.calls: dict[GlobalName, Callable[..., Any]] = {
+            **tensors.CALLS,
+            **numpy_values.CALLS,
+            **self._plain_calls(),
+        }
         self.calls[LOAD_FROM_BYTES] = partial(load_from_bytes, self)
 
     def contents(self, container: str, root: Any, writer: str) -> Contents:
@@ -42,7 +46,7 @@ class Objects:
         references = sorted(map(str, self.references))
         return Contents(container, root, [self.source.path], writer, references=references, read_rates=_read_rates)
 
-    def _plain_calls(self) -> dict[Reference, Callable[..., Any]]:
+    def _plain_calls(self) -> dict[GlobalName, Callable[..., Any]]:
         by_name: dict[str, Callable[..., Any]] = {
             "builtins.dict": self._dict,
             "collections.OrderedDict": lambda items=(): StateDict(self._dict(items)),
@@ -67,9 +71,9 @@ class Objects:
             "torch._tensor._rebuild_from_type_v2": self._subclass,
             **{f"torch.jit._pickle.{name}": lambda items: items for name in _JIT_LISTS},
         }
-        return {Reference(*name.rsplit(".", 1)): call for name, call in by_name.items()}
+        return {GlobalName(*name.rsplit(".", 1)): call for name, call in by_name.items()}
 
-    def name(self, module: str, name: str) -> Reference:
+    def name(self, module: str, name: str) -> GlobalName:
         _limits.IDENTIFIER.check(len(module) + len(name))
         if not (isinstance(module, str) and isinstance(name, str)):
             raise TypeError("a name is text")
@@ -77,19 +81,19 @@ class Objects:
             raise UnreadableError(
                 "this is a joblib dump, which nnconvert does not read. Load it with joblib, and use numpy.savez."
             )
-        reference = Reference(_PYTHON2_MODULES.get(module, module), name)
+        reference = GlobalName(_PYTHON2_MODULES.get(module, module), name)
         self.references[reference] = None
         return reference
 
     def call(self, maker: Any, args: tuple[Any, ...]) -> Any:
-        known = self.calls.get(maker) if type(maker) is Reference and len(args) <= _MOST_ARGUMENTS else None
+        known = self.calls.get(maker) if type(maker) is GlobalName and len(args) <= _MOST_ARGUMENTS else None
         if known is not None and (args or maker not in tensors.VARIABLES) and (value := known(*args)) is not None:
             return value
         return self._record(maker, args)
 
     def _record(self, maker: Any, args: tuple[Any, ...]) -> Record:
         self.budget.spend(2)
-        if not isinstance(maker, Reference | Record) or type(args) is not tuple:
+        if not isinstance(maker, GlobalName | Record) or type(args) is not tuple:
             raise TypeError("a call takes a callable and a tuple")
         return Record(maker, args)
 
@@ -100,7 +104,7 @@ class Objects:
             target.versions = state.get("_metadata")
         if not isinstance(target, Record):
             return target
-        if isinstance(target.maker, Reference):
+        if isinstance(target.maker, GlobalName):
             if target.maker in tensors.VARIABLES:
                 return tensors.restore_variable(target, state)
             if target.maker in numpy_values.RECONSTRUCT and (array := self._array(state)) is not None:
@@ -113,7 +117,7 @@ class Objects:
     def leave_in_file(self, before: list[Any], start: int, length: int) -> FileStorage | None:
         if not before:
             return None
-        maker = before[-1] if type(before[-1]) is Reference else None
+        maker = before[-1] if type(before[-1]) is GlobalName else None
         is_array_state = type(before[-1]) is bool and numpy_values.element_type(before[0])
         if is_array_state or maker == LOAD_FROM_BYTES or maker in numpy_values.FROM_BUFFER:
             return FileStorage(self.source, start, length)
@@ -127,7 +131,7 @@ class Objects:
             return data if shape else data[0]
         return numpy_values.array(self._bytes(data) if isinstance(data, str) else data, description, shape, is_fortran)
 
-    def _dill_type(self, name: object) -> Reference | None:
+    def _dill_type(self, name: object) -> GlobalName | None:
         return self.name("builtins", _DILL_TYPES.get(name, name)) if isinstance(name, str) else None
 
     def _dill_array(self, maker: Any, args: tuple[Any, ...], state: Any, *_: Any) -> Any:

@@ -10,7 +10,7 @@ from nnconvert._errors import damaged
 from nnconvert._formats.pytorch.archive import Archive
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.module import Module
-from nnconvert._model.record import Record, Reference
+from nnconvert._model.record import GlobalName, Record
 from nnconvert._model.tensor import Tensor
 
 _CLASS = re.compile(r"^class (\w+)\(Module\):\n(?: .*\n?)*+", re.MULTILINE)
@@ -75,7 +75,7 @@ class _ModuleReader:
 
     def _class_of(self, value: object) -> _Class | None:
         """The declared class of `value`; None for anything but a module."""
-        if not isinstance(value, Record) or not isinstance(value.maker, Reference):
+        if not isinstance(value, Record) or not isinstance(value.maker, GlobalName):
             return None
         file = f"code/{value.maker.module.replace('.', '/')}.py"
         if file not in self.archive.records:  # archives for mobile may leave the code out

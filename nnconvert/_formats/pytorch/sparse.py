@@ -6,14 +6,14 @@ from functools import partial
 from typing import Any
 
 from nnconvert import _limits
-from nnconvert._model.record import Reference
+from nnconvert._model.record import GlobalName
 from nnconvert._model.storage import Bytes
 from nnconvert._model.tensor import Shape, Tensor
 
 _PART_COUNTS = {"sparse_coo": 2, "sparse_csr": 3, "sparse_csc": 3, "sparse_bsr": 3, "sparse_bsc": 3}
 
 
-def sparse_tensor(layout: Reference, data: tuple[Any, ...]) -> Tensor:
+def sparse_tensor(layout: GlobalName, data: tuple[Any, ...]) -> Tensor:
     count = _PART_COUNTS[layout.name]
     parts, shape = data[:count], tuple(data[count])
     *indices, values = parts

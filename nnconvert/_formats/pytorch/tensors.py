@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from nnconvert._errors import UnsupportedError, damaged
 from nnconvert._formats.pytorch.sparse import sparse_tensor
 from nnconvert._model.dtype import BY_NAME, BY_TORCH_STORAGE, FLOAT64, UINT8, DType
-from nnconvert._model.record import Record, Reference
+from nnconvert._model.record import GlobalName, Record
 from nnconvert._model.storage import Bytes
 from nnconvert._model.tensor import Quantization, Tensor
 
@@ -23,13 +23,13 @@ _STORAGE_TYPES = {f"{name}Storage": dtype for name, dtype in BY_TORCH_STORAGE.it
 }
 
 
-def storage_dtype(kind: Reference) -> DType:
+def storage_dtype(kind: GlobalName) -> DType:
     if kind.name not in _STORAGE_TYPES:
         raise UnsupportedError(f"it holds a {kind}, a kind of storage that nnconvert does not know.")
     return _STORAGE_TYPES[kind.name]
 
 
-def named_dtype(dtype: Reference) -> DType:
+def named_dtype(dtype: GlobalName) -> DType:
     """torch's placeholder types (bits8, uint3 and the like) can be listed and copied, but not decoded."""
     return BY_NAME.get(dtype.name) or DType(dtype.name, "packed", 2 if dtype.name == "bits16" else 1)
 
@@ -54,7 +54,7 @@ def _tensor_v2(
 
 
 def _tensor_v3(
-    base: Tensor, offset: int, size: Any, stride: Any, _grad: Any, _hooks: Any, dtype: Reference, flags: Any = None
+    base: Tensor, offset: int, size: Any, stride: Any, _grad: Any, _hooks: Any, dtype: GlobalName, flags: Any = None
 ) -> Tensor:
     tensor = view(base, offset, size, stride, named_dtype(dtype))
     return _with_flags(tensor, flags) if flags else tensor
@@ -110,11 +110,11 @@ def _parameter(tensor: _Value, requires_grad: bool = True, *_: Any) -> _Value:
     return tensor
 
 
-def _meta(dtype: Reference, size: Any, *_: Any) -> Tensor:
+def _meta(dtype: GlobalName, size: Any, *_: Any) -> Tensor:
     return Tensor(named_dtype(dtype), tuple(size), None, device="meta")
 
 
-def _from_device(data: Tensor, dtype: Reference, device: str | Record, *_: Any) -> Tensor:
+def _from_device(data: Tensor, dtype: GlobalName, device: str | Record, *_: Any) -> Tensor:
     """XLA and its like save a copy on the CPU, and widen bfloat16 if that copy is a numpy array."""
     if data.dtype != named_dtype(dtype):
         from nnconvert._model.cast import cast
@@ -123,7 +123,7 @@ def _from_device(data: Tensor, dtype: Reference, device: str | Record, *_: Any) 
     return replace(data, device=device if isinstance(device, str) else None)
 
 
-def _wrapper_subclass(kind: Reference, dtype: Reference, size: Any, *_: Any) -> Tensor:
+def _wrapper_subclass(kind: GlobalName, dtype: GlobalName, size: Any, *_: Any) -> Tensor:
     """It is listed with the others, and refused when it is read."""
     problem = f"a tensor is a {kind.name}, whose values only that class can compute. Save plain tensors instead."
 
@@ -134,8 +134,8 @@ def _wrapper_subclass(kind: Reference, dtype: Reference, size: Any, *_: Any) -> 
     return Tensor.computed(listed.dtype, listed.shape, refuse)
 
 
-def _layout(name: str) -> Reference:
-    return Reference("torch", name[:_LONGEST_LAYOUT].removeprefix("torch."))
+def _layout(name: str) -> GlobalName:
+    return GlobalName("torch", name[:_LONGEST_LAYOUT].removeprefix("torch."))
 
 
 def restore_variable(target: Record | Tensor, state: Any) -> Tensor:
@@ -150,8 +150,8 @@ def restore_variable(target: Record | Tensor, state: Any) -> Tensor:
 
 
 _PARAMETER, _VARIABLE = VARIABLES = (
-    Reference("torch.nn.parameter", "Parameter"),
-    Reference("torch.autograd.variable", "Variable"),
+    GlobalName("torch.nn.parameter", "Parameter"),
+    GlobalName("torch.autograd.variable", "Variable"),
 )
 _REBUILDERS: dict[str, Callable[..., Any]] = {
     "_rebuild_tensor": early_tensor,
@@ -169,7 +169,7 @@ _REBUILDERS: dict[str, Callable[..., Any]] = {
     "_rebuild_device_tensor_from_cpu_tensor": _from_device,
     "_rebuild_wrapper_subclass": _wrapper_subclass,
 }
-CALLS = {Reference("torch._utils", name): rebuild for name, rebuild in _REBUILDERS.items()}
+CALLS = {GlobalName("torch._utils", name): rebuild for name, rebuild in _REBUILDERS.items()}
 CALLS[_PARAMETER] = _parameter
 CALLS[_VARIABLE] = lambda tensor, *_: tensor
-CALLS[Reference("torch.serialization", "_get_layout")] = _layout
+CALLS[GlobalName("torch.serialization", "_get_layout")] = _layout

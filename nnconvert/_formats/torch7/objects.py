@@ -12,7 +12,7 @@ from nnconvert._errors import UnreadableError, damaged, truncated
 from nnconvert._formats.parsing.budget import Budget
 from nnconvert._formats.torch7.streams import BinaryStream, Stream, TextStream
 from nnconvert._model.dtype import BY_TORCH_STORAGE, INT64, DType
-from nnconvert._model.record import Record, Reference
+from nnconvert._model.record import GlobalName, Record
 from nnconvert._model.source import Source
 from nnconvert._model.storage import MemoryStorage
 from nnconvert._model.tensor import Tensor
@@ -148,7 +148,7 @@ class _Parser:
 
     def _record(self, class_name: str, index: int | None) -> Record:
         package, _, name = class_name.rpartition(".")
-        record = Record(Reference(package, name))
+        record = Record(GlobalName(package, name))
         self._parsed.records.append(record)
         if index is not None:
             self._known[index] = record

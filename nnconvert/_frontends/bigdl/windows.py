@@ -16,16 +16,12 @@ _SAME = -1
 def _axes(layer: BigDLSettings, letters: str | None = None) -> list[Axis]:
     letters = letters or ("THW" if layer.module.type.startswith("Volumetric") else "HW")
     pads = [layer.integer(f"pad{letter}") for letter in letters]
-    return [
-        Axis(
-            layer.integer(f"k{letter}"),
-            layer.integer(f"d{letter}"),
-            layer.integer(f"dilation{letter}", 1),
-            "same" if set(pads) == {_SAME} else (cells, cells),
-            layer.integer(f"adj{letter}", 0),
-        )
-        for letter, cells in zip(letters, pads, strict=True)
-    ]
+    axes = []
+    for letter, pad in zip(letters, pads, strict=True):
+        kernel, stride = layer.integer(f"k{letter}"), layer.integer(f"d{letter}")
+        dilation, extra = layer.integer(f"dilation{letter}", 1), layer.integer(f"adj{letter}", 0)
+        axes.append(Axis(kernel, stride, dilation, "same" if set(pads) == {_SAME} else (pad, pad), extra))
+    return axes
 
 
 def _axes_without_same(layer: BigDLSettings, letters: str | None = None) -> list[Axis]:
@@ -50,26 +46,21 @@ def _convolution(layer: BigDLSettings, x: Value) -> Value:
     weight = _ungrouped(layer, axes)
     if layer.is_channels_last:
         layer.only("nGroup", 1)
-    return layer.on_maps(
-        x,
-        2,
-        lambda maps: conv.convolve(layer.b, maps, weight, layer.bias(), axes, "bigdl", groups=layer.integer("nGroup")),
-    )
+    bias, groups = layer.bias(), layer.integer("nGroup")
+    return layer.on_maps(x, 2, lambda maps: conv.convolve(layer.b, maps, weight, bias, axes, "bigdl", groups=groups))
 
 
 def _plain_convolution(layer: BigDLSettings, x: Value) -> Value:
     """The dilated and the memory-sharing convolution know no SAME, and never drop a last window."""
     axes, groups = _axes_without_same(layer), layer.integer("nGroup", 1)
     weight = _ungrouped(layer, axes) if layer.module.type == "SpatialShareConvolution" else layer.tensor("weight")
-    return layer.on_maps(
-        x, 2, lambda maps: conv.convolve(layer.b, maps, weight, layer.bias(), axes, "torch", groups=groups)
-    )
+    bias = layer.bias()
+    return layer.on_maps(x, 2, lambda maps: conv.convolve(layer.b, maps, weight, bias, axes, "torch", groups=groups))
 
 
 def _volumetric_convolution(layer: BigDLSettings, x: Value) -> Value:
-    return layer.on_maps(
-        x, 3, lambda maps: conv.convolve(layer.b, maps, layer.tensor("weight"), layer.bias(), _axes(layer), "bigdl")
-    )
+    weight, bias, axes = layer.tensor("weight"), layer.bias(), _axes(layer)
+    return layer.on_maps(x, 3, lambda maps: conv.convolve(layer.b, maps, weight, bias, axes, "bigdl"))
 
 
 def _transposed(layer: BigDLSettings, x: Value, weight: Tensor, axes: list[Axis]) -> Value:
@@ -98,10 +89,8 @@ def _pooling_axes(layer: BigDLSettings) -> list[Axis]:
 
 
 def _max_pool(layer: BigDLSettings, x: Value) -> Value:
-    axes = _pooling_axes(layer)
-    return layer.on_maps(
-        x, len(axes), lambda maps: pool.max_pool(layer.b, maps, axes, "bigdl", ceil=layer.flag("ceilMode"))
-    )
+    axes, ceil = _pooling_axes(layer), layer.flag("ceilMode")
+    return layer.on_maps(x, len(axes), lambda maps: pool.max_pool(layer.b, maps, axes, "bigdl", ceil=ceil))
 
 
 def _average_pool(layer: BigDLSettings, x: Value) -> Value:
@@ -113,9 +102,8 @@ def _average_pool(layer: BigDLSettings, x: Value) -> Value:
 
 def _window_averages(layer: BigDLSettings, x: Value, axes: list[Axis]) -> Value:
     """Without `divide` it multiplies by the kernel's area again, which is a sum only for whole windows."""
-    y = pool.average_pool(
-        layer.b, x, axes, "bigdl", ceil=layer.flag("ceilMode"), count_padding=layer.flag("countIncludePad")
-    )
+    ceil, count_padding = layer.flag("ceilMode"), layer.flag("countIncludePad")
+    y = pool.average_pool(layer.b, x, axes, "bigdl", ceil=ceil, count_padding=count_padding)
     for axis, size, count in zip(axes, samples(x.shape[2:]), samples(y.shape[2:]), strict=True):
         if (count - 1) * axis.stride >= size + axis.stated_pads[0]:
             raise layer.b.unsupported("at this input size its last window is empty, and has no average")
@@ -126,26 +114,21 @@ def _global_pool(layer: BigDLSettings, x: Value) -> Value:
     """The stored kernel is ignored; the stored padding would not be."""
     layer.only("padH", 0)
     layer.only("padW", 0)
-    return (
-        pool.global_pool(layer.b, x, 2)
-        if layer.flag("divide")
-        else arithmetic.reduce(layer.b, "Sum", x, [2, 3], keep=True)
-    )
+    if layer.flag("divide"):
+        return pool.global_pool(layer.b, x, 2)
+    return arithmetic.reduce(layer.b, "Sum", x, [2, 3], keep=True)
 
 
 def _over_time(layer: BigDLSettings, x: Value) -> Value:
-    """For [batch, frames, features]. A convolution's weight is [out, frames * features]."""
+    """A window slid over [batch, frames, features]. A convolution's weight is [out, frames * features]."""
     kernel = layer.integer("kW")
     axes = [Axis(kernel, kernel if layer.integer("dW") == -1 else layer.integer("dW"))]
 
     def lower(x: Value) -> Value:
         if layer.module.type == "TemporalMaxPooling":
             return pool.max_pool(layer.b, x, axes, "bigdl")
-        weight, outputs, inputs = (
-            layer.tensor("weight"),
-            layer.integer("outputFrameSize"),
-            layer.integer("inputFrameSize"),
-        )
+        weight = layer.tensor("weight")
+        outputs, inputs = layer.integer("outputFrameSize"), layer.integer("inputFrameSize")
         expect.weight_shape(layer.b, weight, "weight", (outputs, kernel * inputs))
         return conv.convolve(layer.b, x, standard_kernel(layer.module, weight), layer.bias(), axes)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from nnconvert._layers.builder import Builder
 from nnconvert._model.dtype import FLOAT32
 from nnconvert._model.module import Module
-from nnconvert._model.record import Record, Reference
+from nnconvert._model.record import GlobalName, Record
 from nnconvert._model.storage import Bytes
 from nnconvert._model.tensor import Tensor
 
@@ -40,7 +40,7 @@ def target_of(hook: Any) -> str | None:
     """The weight that a stock hook works out; None for any other hook."""
     if not isinstance(hook, Record) or hook.class_name not in (_WEIGHT_NORM, _SPECTRAL_NORM, *_PRUNERS):
         return None
-    if any(isinstance(value, Record | Reference) for value in hook.fields.values()):
+    if any(isinstance(value, Record | GlobalName) for value in hook.fields.values()):
         return None
     name = hook.fields.get("_tensor_name" if hook.class_name in _PRUNERS else "name")
     return name if isinstance(name, str) and len(name) <= _LONGEST_NAME else None

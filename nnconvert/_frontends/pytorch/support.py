@@ -8,7 +8,7 @@ from nnconvert._frontends.pytorch.transformer import FUNCTIONS
 from nnconvert._layers.errors import NeedsCodeError
 from nnconvert._model.dtype import BY_NAME
 from nnconvert._model.module import Module, join
-from nnconvert._model.record import Record, Reference
+from nnconvert._model.record import GlobalName, Record
 from nnconvert._model.sequentials import WRAPPERS
 
 # Why the other classes of torch.nn are refused, by the start of their name.
@@ -82,11 +82,11 @@ def _check_instance(module: Module, name: str) -> None:
 
 def _may_be_code(module: Module, attribute: str, value: Any) -> bool:
     if (module.class_name, attribute) == (classes.ENCODER_LAYER, "activation"):
-        return not isinstance(value, Reference) or str(value) not in FUNCTIONS
-    if not isinstance(value, Record | Reference | Module) or attribute in _HARMLESS_ATTRIBUTES:
+        return not isinstance(value, GlobalName) or str(value) not in FUNCTIONS
+    if not isinstance(value, Record | GlobalName | Module) or attribute in _HARMLESS_ATTRIBUTES:
         return False
     if module.class_name in WRAPPERS:
         return any(word in attribute for word in _WRAPPER_METHODS)
-    if isinstance(value, Reference):
+    if isinstance(value, GlobalName):
         return value.module != "torch" or value.name not in BY_NAME
     return not isinstance(value, Record) or value.class_name not in _NEVER_CALLED

@@ -37,16 +37,9 @@ def _axes(layer: Torch7Settings, letters: str) -> list[Axis]:
     axes = []
     for letter in letters:
         pad = layer.integer("padding" if layer.has("padding") else f"pad{letter}", 0)
-        dilation = layer.count(f"dilation{letter}", 1)
-        axes.append(
-            Axis(
-                layer.count(f"k{letter}"),
-                layer.count(f"d{letter}", 1),
-                dilation,
-                (pad, pad),
-                layer.integer(f"adj{letter}", 0),
-            )
-        )
+        kernel, stride = layer.count(f"k{letter}"), layer.count(f"d{letter}", 1)
+        dilation, extra = layer.count(f"dilation{letter}", 1), layer.integer(f"adj{letter}", 0)
+        axes.append(Axis(kernel, stride, dilation, (pad, pad), extra))
     return axes
 
 
@@ -65,20 +58,16 @@ def _weight(layer: Torch7Settings, shape: Shape) -> Tensor:
 
 
 def _convolution(layer: Torch7Settings, x: Value, axes: list[Axis]) -> Value:
-    groups = layer.count("groups", 1)
-    weight = _weight(
-        layer, (layer.count("nOutputPlane"), layer.count("nInputPlane") // groups, *(axis.kernel for axis in axes))
-    )
+    inputs, outputs, groups = layer.count("nInputPlane"), layer.count("nOutputPlane"), layer.count("groups", 1)
+    weight = _weight(layer, (outputs, inputs // groups, *(axis.kernel for axis in axes)))
     return conv.convolve(layer.b, x, weight, layer.affine.bias, axes, _convention(layer), groups=groups)
 
 
 def _full_convolution(layer: Torch7Settings, x: Value, axes: list[Axis]) -> Value:
     if layer.module.class_name == "nn.VolumetricFullConvolution" and not layer.has("adjW"):
         raise layer.b.unsupported("it has no adjW, so it is from a release that laid out its weight in another way")
-    groups = layer.count("groups", 1)
-    weight = _weight(
-        layer, (layer.count("nInputPlane"), layer.count("nOutputPlane") // groups, *(axis.kernel for axis in axes))
-    )
+    inputs, outputs, groups = layer.count("nInputPlane"), layer.count("nOutputPlane"), layer.count("groups", 1)
+    weight = _weight(layer, (inputs, outputs // groups, *(axis.kernel for axis in axes)))
     return conv.convolve_transposed(layer.b, x, weight, layer.affine.bias, axes, "torch7", groups=groups)
 
 
@@ -90,11 +79,8 @@ def _max_pooling(layer: Torch7Settings, x: Value, axes: list[Axis]) -> Value:
 def _max_unpooling(layer: Torch7Settings, x: Value) -> Value:
     """Pools once more, now for the indices, so that a pooling with no unpooling computes none."""
     b, pooling = layer.b, layer.get("pooling")
-    if (
-        not isinstance(pooling, Module)
-        or pooling not in layer.walk.pooled
-        or pooling.class_name != "nn.SpatialMaxPooling"
-    ):
+    has_run = isinstance(pooling, Module) and pooling in layer.walk.pooled
+    if not has_run or pooling.class_name != "nn.SpatialMaxPooling":
         raise b.unsupported("the nn.SpatialMaxPooling that it undoes does not run before it")
     pooled, undone = layer.walk.pooled[pooling], Torch7Settings(layer.walk, pooling)
     _, indices = pool.max_pool_with_indices(b, pooled, _axes(undone, _SPATIAL), "torch7", ceil=undone.flag("ceil_mode"))
@@ -126,9 +112,7 @@ def _temporal(rule: WindowRule, layer: Torch7Settings, x: Value) -> Value:
     """Sequences are [N, T, C]."""
 
     def lower(batch: Value) -> Value:
-        return layout.channels_last(
-            layer.b, batch, lambda channels_first: rule(layer, channels_first, _axes(layer, "W"))
-        )
+        return layout.channels_last(layer.b, batch, lambda maps: rule(layer, maps, _axes(layer, "W")))
 
     return layout.batched(layer.b, x, 3, lower)
 
@@ -140,12 +124,8 @@ def _temporal_convolution(layer: Torch7Settings, x: Value, axes: list[Axis]) -> 
 
 def _ccn2_convolution(layer: Torch7Settings, x: Value) -> Value:
     """Its weight has the outputs last, and its output size rounds up."""
-    kernel, stride, pad, groups = (
-        layer.count("kH"),
-        layer.count("dH"),
-        layer.integer("padding"),
-        layer.count("groups", 1),
-    )
+    kernel, stride = layer.count("kH"), layer.count("dH")
+    pad, groups = layer.integer("padding"), layer.count("groups", 1)
     weight = _weight(layer, (layer.count("nInputPlane") // groups, kernel, kernel, layer.count("nOutputPlane")))
     axes = [Axis(kernel, stride, padding=(pad, pad + stride - 1))] * 2
     return conv.convolve(layer.b, x, weight.permute((3, 0, 1, 2)), layer.affine.bias, axes, groups=groups)

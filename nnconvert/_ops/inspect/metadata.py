@@ -9,7 +9,7 @@ from nnconvert._errors import UnreadableError
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, STRUCT_CODES
 from nnconvert._model.module import Module, join
-from nnconvert._model.record import Record, Reference
+from nnconvert._model.record import GlobalName, Record
 from nnconvert._model.tensor import Tensor
 from nnconvert._model.walk import members, step_name
 from nnconvert._wording import plural, shape_text
@@ -75,7 +75,7 @@ class _Summary:
                 return value if len(value) <= _MOST_CHARACTERS else f"{value[:_MOST_CHARACTERS]}..."
             case bytes() | bytearray():
                 return f"<{plural(len(value), 'byte')}>"
-            case Reference() | complex():
+            case GlobalName() | complex():
                 return str(value)
             case Tensor():
                 return _tensor(value)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from nnconvert._errors import UsageError
 from nnconvert._layers.window import Convention, Pads, Slide, WindowError, place
-from nnconvert._layers.window_advice import catches, missing_option, unread_cells
+from nnconvert._layers.window_advice import catches, missing_option, unread_elements
 from nnconvert._model.tensor import Shape
 from nnconvert._wording import plural
 
@@ -37,7 +37,7 @@ def answer_for(slide: Slide, sizes: Shape, convention: Convention, before: Shape
         output, pads, _ = place(slide, sizes, convention)
     except WindowError as error:
         return WindowAnswer(convention, sizes, error=str(error))
-    unread = None if slide.op == "deconv" else tuple(map(unread_cells, slide.axes, sizes, output, pads))
+    unread = None if slide.op == "deconv" else tuple(map(unread_elements, slide.axes, sizes, output, pads))
     shape = (*before, *output, *after) if before or after else None
     return WindowAnswer(convention, sizes, output, pads, unread, shape)
 
