@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from nnconvert._cli.terminal import Line, Styled, cell_width, screen_width
-from nnconvert._model.names import without_numbers
+from nnconvert._model.names import natural_key, without_numbers
 from nnconvert._ops.copy.report import Copied, CopyReport, Kept
 from nnconvert._weights.pairing.layers import grouped, layer_name
 from nnconvert._wording import listing, plural
@@ -46,6 +46,9 @@ def _paired(copied: list[Copied], in_full: bool) -> list[list[Line]]:
     else:
         news = [row for row in rows if row[2] != "name"]
         groups = list(grouped(news, lambda row: tuple(map(without_numbers, row))).values())
+        # A folded line reads as first to first, so any other order is spelt out, and before the list is cut.
+        reordered = [[row] for group in groups if not _keeps_order(group) for row in group]
+        groups = reordered + list(filter(_keeps_order, groups))
         if len(news) < len(rows):
             items.append([f"  {plural(len(rows) - len(news), 'layer')} by name"])
     for group in groups:
@@ -57,6 +60,11 @@ def _paired(copied: list[Copied], in_full: bool) -> list[list[Line]]:
         else:
             items.append([["  ", Styled(target, "cyan"), method], f"   {origin}"])
     return items
+
+
+def _keeps_order(rows: list[tuple[str, str, str]]) -> bool:
+    by_target = sorted(rows, key=lambda row: natural_key(row[1]))
+    return by_target == sorted(by_target, key=lambda row: natural_key(row[0]))
 
 
 def _method(pairs: list[Copied]) -> str:

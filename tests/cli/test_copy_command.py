@@ -123,3 +123,16 @@ def test_an_output_name_that_the_system_rejects(cli, twins):
     code, _, err = cli("copy", "src.pth", "src.pth", "-o", "x" * 300)
     assert code == 2
     assert "cannot write" in err
+
+
+def test_a_folded_line_never_hides_a_reordering(cli):
+    for file, names in {
+        "down": ["up3", "up2", "up1"],
+        "up": ["up1", "up2", "up3"],
+        "dst": ["de1", "de2", "de3"],
+    }.items():
+        layers = nn.ModuleDict({f"{name}_layer": nn.Linear(3, 3) for name in names})
+        torch.save(layers.state_dict(), f"{file}.pth")
+    assert "de*_layer <- up*_layer" in cli("copy", "up.pth", "dst.pth", "-o", "a.pth").out
+    assert cli("copy", "down.pth", "dst.pth", "-o", "b.pth").code == 2
+    assert "de1_layer <- up3_layer" in cli("copy", "down.pth", "dst.pth", "--by", "position", "-o", "b.pth").out

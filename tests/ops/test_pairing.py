@@ -1,6 +1,7 @@
 """Which tensors `copy` pairs. Every tensor here has values of its own, so a wrong pair shows in the result."""
 
 import random
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -20,15 +21,15 @@ def dense(outputs, inputs):
     return {"weight": (outputs, inputs), "bias": (outputs,)}
 
 
-def model(layers):
+def model(layers, keeps_order=False):
     shapes = {join(name, leaf): shape for name, leaves in layers.items() for leaf, shape in leaves.items()}
     tensors = {name: from_array(np.zeros(shape, np.float32)) for name, shape in shapes.items()}
-    return Checkpoint(Path("model"), Contents("safetensors", tensors, [], keeps_order=False), None, tensors, None)
+    return Checkpoint(Path("model"), Contents("safetensors", tensors, [], keeps_order=keeps_order), None, tensors, None)
 
 
-def plan(source, target, **options):
+def plan(source, target, keeps_order=False, **options):
     try:
-        return copy(model(source), model(target), **options)
+        return copy(model(source, keeps_order), model(target, keeps_order), **options)
     except CopyRefusedError as refusal:
         return refusal.report
 
@@ -212,3 +213,85 @@ def test_every_pair_between_renamed_and_reordered_models_is_right():
         assert pairs.items() <= truth.items(), seed
         paired, total = paired + len(pairs), total + len(truth)
     assert paired > total / 2
+
+
+def in_file_order(source, target, **options):
+    return layer_pairs(source, target, keeps_order=True, **options)
+
+
+@pytest.mark.parametrize("name", ["up{}", "ups.{}", "ups.{}.conv"])
+def test_layers_that_are_listed_against_their_numbers_stay_open(name):
+    source, target = squares(*map(name.format, (2, 1, 0))), squares("decoder.0", "decoder.1", "decoder.2")
+    assert in_file_order(source, target) == in_file_order(target, source) == {}
+    first = plan(source, target, keeps_order=True).kept[0]
+    assert "same order as their numbers" in first.why
+    assert set(first.candidates) == {f"{layer}.weight" for layer in source}
+
+
+def test_two_files_that_both_run_downwards_are_paired():
+    source, target = squares("up3", "up2", "up1"), squares("decoder.2", "decoder.1", "decoder.0")
+    assert in_file_order(source, target) == dict(zip(target, source, strict=True))
+
+
+@pytest.mark.parametrize("prefix", ["", "module."])
+def test_equal_names_are_trusted_in_any_order(prefix):
+    assert in_file_order(squares(*(prefix + n for n in "210")), squares(*"012")) == {n: prefix + n for n in "012"}
+
+
+def test_an_order_that_a_writer_sorted_contradicts_nothing():
+    source, target = squares(*sorted(f"up.{n}.a" for n in range(12))), squares(*(f"block{n}" for n in range(12)))
+    assert in_file_order(source, target) == {f"block{n}": f"up.{n}.a" for n in range(12)}
+
+
+@pytest.mark.parametrize("dot", ["", "."])
+def test_blocks_whose_shapes_run_backwards_leave_their_other_layers_open(dot):
+    def blocks(name, numbers):
+        convolutions = {f"{name}{n}.conv": dense(4, 5 + step) for step, n in enumerate(numbers)}
+        return convolutions | {f"{name}{n}.norm": NORM for n in numbers}
+
+    pairs = layer_pairs(blocks(f"up{dot}", (3, 2, 1)), blocks(f"decoder{dot}", (1, 2, 3)))
+    assert pairs == {f"decoder{dot}{n}.conv": f"up{dot}{4 - n}.conv" for n in (1, 2, 3)}
+
+
+def grid(pattern, *sizes):
+    return {pattern.format(*point): SQUARE for point in product(*map(range, sizes))}
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "sizes", "is_paired"),
+    [
+        ("layer.{0}.expert.{1}", "experts.{1}.layers.{0}", (2, 3), False),
+        ("layer.{0}.expert.{1}", "experts.{1}.layers.{0}", (3, 3), False),
+        ("layer.{0}.expert.{1}", "moe.{1}.blocks.{0}", (3, 3), False),
+        ("blocks.{0}.conv{1}", "convs.{1}.{0}", (2, 2), False),
+        ("a.{0}.b.{1}.c.{2}", "x.{2}.y.{0}.z.{1}", (2, 3, 4), False),
+        ("layer.{0}.expert.{1}", "blocks.{0}.moe.{1}", (2, 3), True),
+        ("layer.{0}.expert.{1}", "blocks.{0}.experts.{1}", (3, 3), True),
+        ("res.{0}.conv{1}", "blocks.{0}.body.{1}", (2, 2), True),
+    ],
+)
+def test_indices_that_could_be_swapped_stay_open(source, target, sizes, is_paired):
+    source, target = grid(source, *sizes), grid(target, *sizes)
+    assert layer_pairs(source, target) == (dict(zip(target, source, strict=True)) if is_paired else {})
+
+
+def random_numbering(rng, sizes, words):
+    """A name for each point, in running order. Each index counts up, down or at random, and stands anywhere."""
+    numbers = [rng.choice([range(n), range(n), range(n)[::-1], rng.sample(range(n), n)]) for n in sizes]
+    axes = rng.choice([range(len(sizes)), rng.sample(range(len(sizes)), len(sizes))])
+    points = product(*map(range, sizes))
+    return [".".join(f"{words[axis]}.{numbers[axis][point[axis]]}" for axis in axes) for point in points]
+
+
+def test_permuted_or_reversed_numbering_never_gives_a_wrong_pair():
+    paired = 0
+    for seed in range(400):
+        rng = random.Random(seed)
+        sizes = [rng.randint(2, 4) for _ in range(rng.randint(1, 2))]
+        kinds = rng.choice([[SQUARE], [SQUARE, dense(8, 4)], [SQUARE, NORM, dense(8, 4)]])
+        first, second = (random_numbering(rng, sizes, words) for words in (["up", "part"], ["stage", "unit"]))
+        shapes = [rng.choice(kinds) for _ in first]
+        pairs = in_file_order(*(dict(zip(names, shapes, strict=True)) for names in (first, second)))
+        assert pairs.items() <= dict(zip(second, first, strict=True)).items(), seed
+        paired += len(pairs) == len(first)
+    assert paired > 80

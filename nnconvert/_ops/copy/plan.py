@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from nnconvert._model.names import in_model_order
+from nnconvert._model.names import in_model_order, without_wrappers
 from nnconvert._model.tensor import Shape, find_ties
-from nnconvert._weights.pairing.layers import ROLES, Layer, grouped, layers_of
+from nnconvert._weights.pairing.layers import ROLES, LayerWeights, grouped, layers_of
 from nnconvert._weights.pairing.names import comparable_names, renumbered
+from nnconvert._weights.pairing.numbering import is_reordered
 from nnconvert._weights.pairing.structure import MOST_CANDIDATES, match_layers, nearest_candidates
 from nnconvert._weights.pairing.weights import Weight, shape_misfit
 
@@ -33,7 +34,7 @@ class Plan:
         self.reasons: dict[Weight, str] = {}
         self.closed: set[Weight] = set()  # targets that the map has had its say about
         self._namesakes: set[Weight] = set()  # on both sides, whether they fit or not
-        self._untrusted: dict[Layer, list[Layer]] = {}
+        self._untrusted: dict[LayerWeights, list[LayerWeights]] = {}
         self.source_layers = layers_of(weight for weight in sources if not weight.is_constant)
         self.target_layers = layers_of(weight for weight in targets if not weight.is_constant)
 
@@ -58,7 +59,7 @@ class Plan:
         """`strictly` takes names at their word: it neither doubts their numbers nor swaps one prefix for another."""
         sources, targets = ({w.alias: w for w in side} for side in (self.sources, self.targets))
         first, second = comparable_names(sources, targets, strictly=strictly)
-        doubtful = set() if strictly else renumbered(first, second)
+        doubtful = set() if strictly else renumbered(first, second) | self._reordered(first, second)
         unused = set(self.unused())
         pairs = {}
         for name in first.keys() & second.keys():
@@ -76,6 +77,22 @@ class Plan:
             if target.is_constant and target.tensor.numel == 1 and not target.is_whole_numbers:
                 self.add([pair])
 
+    def _reordered(self, first: dict[str, str], second: dict[str, str]) -> set[str]:
+        """Names that are equal only once the word before their number is gone, if those numbers are in doubt."""
+        sources, targets = (
+            {weight.alias: layer for layer in layers for weight in layer.weights.values()}
+            for layers in (self.source_layers, self.target_layers)
+        )
+        pairs = {
+            name: (sources[first[name]], targets[second[name]])
+            for name in first.keys() & second.keys()
+            if name[:1].isdigit() and first[name] in sources and second[name] in targets
+            if without_wrappers(first[name]) != without_wrappers(second[name])
+        }
+        in_order = sorted(set(pairs.values()), key=lambda pair: pair[1].order)
+        families = grouped(in_order, lambda pair: pair[1].family).values()
+        return set(pairs) if any(map(is_reordered, families)) else set()
+
     def pair_by_structure(self) -> None:
         sources, targets = self._open_layers()
         if not (sources and targets):
@@ -84,17 +101,20 @@ class Plan:
         named = [layer for layer, how in ways.items() if "name" in how]
         if 2 * len(named) > len(ways):  # the same naming, so a namesake that does not fit is a layer that was changed
             sources, targets = (_without(side, self._namesakes) for side in (sources, targets))
-        found = match_layers(sources, targets, named)
+        found, doubtful = match_layers(sources, targets, named)
         # One side may list a tied layer twice and the other once, so what is left gets a second chance without repeats.
         source_repeats, target_repeats = _repeats(self.source_layers), _repeats(self.target_layers)
         if source_repeats or target_repeats:
             taken = {*source_repeats, *target_repeats, *found, *found.values()}
             sources, targets = ([layer for layer in side if layer not in taken] for side in (sources, targets))
-            found |= match_layers(sources, targets, named)
+            more, more_doubtful = match_layers(sources, targets, named)
+            found, doubtful = found | more, doubtful | more_doubtful
         covered = {*(layer for layer, how in ways.items() if how), *found, *target_repeats}
         coverage = len(covered) / max(len(self.target_layers), 1)
         for target, source in found.items():
-            if coverage >= _LEAST_COVERAGE or source.name == target.name:
+            if target in doubtful and source.name != target.name:
+                self.reasons |= dict.fromkeys(target.weights.values(), doubtful[target])
+            elif coverage >= _LEAST_COVERAGE or source.name == target.name:
                 self.add(_layer_pairs(source, target, "name" if source.name == target.name else "structure"))
             else:
                 reason = f"shapes alone are not trusted, as only {coverage:.0%} of DST's layers fit"
@@ -134,7 +154,7 @@ class Plan:
     def _is_open(self, target: Weight) -> bool:
         return target not in self.pairs and target not in self.closed
 
-    def _open_layers(self) -> tuple[list[Layer], list[Layer]]:
+    def _open_layers(self) -> tuple[list[LayerWeights], list[LayerWeights]]:
         unused = set(self.unused())
         return (
             [layer for layer in self.source_layers if unused.issuperset(layer.weights.values())],
@@ -157,23 +177,23 @@ def _misfit(pair: Pair) -> str | None:
     return f"{source.dtype} against {target.dtype}"
 
 
-def _layer_pairs(source: Layer, target: Layer, how: str) -> list[Pair]:
+def _layer_pairs(source: LayerWeights, target: LayerWeights, how: str) -> list[Pair]:
     return [
         Pair(source.weights[role], weight, how) for role, weight in target.weights.items() if role in source.weights
     ]
 
 
-def _without(layers: list[Layer], weights: set[Weight]) -> list[Layer]:
+def _without(layers: list[LayerWeights], weights: set[Weight]) -> list[LayerWeights]:
     return [layer for layer in layers if weights.isdisjoint(layer.weights.values())]
 
 
-def _repeats(layers: list[Layer]) -> set[Layer]:
+def _repeats(layers: list[LayerWeights]) -> set[LayerWeights]:
     """The layers that hold nothing but the tensors of earlier ones."""
     ties = find_ties({weight.name: weight.tensor for layer in layers for weight in layer.weights.values()})
     return {layer for layer in layers if all(weight.name in ties for weight in layer.weights.values())}
 
 
-def _positions(layers: list[Layer]) -> list[tuple[str, Weight]]:
+def _positions(layers: list[LayerWeights]) -> list[tuple[str, Weight]]:
     by_name = {next(iter(layer.weights.values())).name: layer for layer in layers}
     in_order = (by_name[name].in_order() for name in in_model_order(list(by_name)))
     return [(role, weight) for weights in in_order for role, weight in weights if not weight.is_counter]

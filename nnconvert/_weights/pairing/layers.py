@@ -14,13 +14,17 @@ _Key = TypeVar("_Key", bound=Hashable)
 
 
 @dataclass(eq=False)
-class Layer:
+class LayerWeights:
     name: str
     weights: dict[str, Weight] = field(default_factory=dict)  # by role
 
     @cached_property
     def tokens(self) -> Tokens:
         return tokens(self.name)
+
+    @cached_property
+    def numbers(self) -> tuple[int, ...]:
+        return tuple(token for token in self.tokens if isinstance(token, int))
 
     @cached_property
     def order(self) -> str:
@@ -50,9 +54,9 @@ class Layer:
         return sorted(self.weights.items(), key=lambda item: ROLES.index(item[0]) if item[0] in ROLES else -1)
 
 
-def layers_of(weights: Iterable[Weight]) -> list[Layer]:
+def layers_of(weights: Iterable[Weight]) -> list[LayerWeights]:
     """In the file's order. A tensor with a name of its own, such as `cls_token`, is a layer by itself."""
-    layers: dict[tuple[str, bool], Layer] = {}
+    layers: dict[tuple[str, bool], LayerWeights] = {}
     for weight in sorted(weights, key=lambda weight: weight.is_counter):  # safetensors lists integers first
         name, role = _layer_and_role(weight.alias)
         layer = layers.get((name, bool(role)))
@@ -60,7 +64,7 @@ def layers_of(weights: Iterable[Weight]) -> list[Layer]:
             name, role = weight.alias, ""
             layer = layers.get((name, False))
         if layer is None:
-            layer = layers[name, bool(role)] = Layer(name)
+            layer = layers[name, bool(role)] = LayerWeights(name)
         layer.weights[role] = weight
     return list(layers.values())
 

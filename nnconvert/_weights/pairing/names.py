@@ -35,10 +35,10 @@ _SYNONYMS = {
     for word in words.split()
 }
 # These say what kind of layer it is, which its shapes say too, and nothing about its place.
-_GENERIC = frozenset(
-    {"model", "net", "layer", "layers", "block", "blocks", "dense", "linear", "lin", "fc", "proj", "conv"}
-    | {"convolution", "norm", "layernorm", "normalization", "bn", "ln"}
+LAYER_KINDS = frozenset(
+    {"dense", "linear", "lin", "fc", "proj", "conv", "convolution", "norm", "layernorm", "normalization", "bn", "ln"}
 )
+_GENERIC = LAYER_KINDS | {"model", "net", "layer", "layers", "block", "blocks"}
 
 
 def tokens(name: str) -> Tokens:

@@ -26,6 +26,7 @@ class Weight:
     tensor: Tensor
     layout: Layout
     is_constant: bool  # an ONNX operator's setting, such as a shape or a limit, which the file lists among its weights
+    position: int | None  # in the file, where its order means something
     axes: Shape | None = None  # the user's word on how to permute the source, which overrules both layouts
 
     @property
@@ -82,10 +83,12 @@ def _weights(checkpoint: Checkpoint, renamed: Mapping[str, str]) -> list[Weight]
         checkpoint.stored_module,
         {known_as[name]: value for name, value in uses.transposed.items() if name in known_as},
     )
-    return [
-        Weight(name, aliases[name], tensor, layouts[known_as[name]], is_graph and _is_constant(name, tensor, uses))
-        for name, tensor in checkpoint.tensors.items()
-    ]
+    weights = []
+    for index, (name, tensor) in enumerate(checkpoint.tensors.items()):
+        is_constant = is_graph and _is_constant(name, tensor, uses)
+        position = index if checkpoint.contents.keeps_order else None
+        weights.append(Weight(name, aliases[name], tensor, layouts[known_as[name]], is_constant, position))
+    return weights
 
 
 def _is_constant(name: str, tensor: Tensor, uses: TensorUses) -> bool:
