@@ -9,6 +9,7 @@ import typing as _typing
 __version__ = "0.1.0"
 
 if _typing.TYPE_CHECKING:
+    from nnconvert._cli.page import inspect as inspect
     from nnconvert._errors import MismatchError as MismatchError
     from nnconvert._errors import NnconvertError as NnconvertError
     from nnconvert._errors import OutputError as OutputError
@@ -29,12 +30,10 @@ if _typing.TYPE_CHECKING:
     from nnconvert._ops.diff import diff as diff
     from nnconvert._ops.export import export as export
     from nnconvert._ops.inspect import Inspection as Inspection
-    from nnconvert._ops.inspect import inspect as inspect
     from nnconvert._ops.profile import Profile as Profile
     from nnconvert._ops.profile import profile as profile
     from nnconvert._ops.run import Run as Run
     from nnconvert._ops.run import run as run
-    from nnconvert._ops.scaling import Scaling as Scaling
     from nnconvert._ops.scaling import scaling as scaling
     from nnconvert._ops.shapes import ModelShapes as ModelShapes
     from nnconvert._ops.shapes import shapes as shapes
@@ -43,6 +42,7 @@ if _typing.TYPE_CHECKING:
     from nnconvert._ops.window_shape import WindowShape as WindowShape
     from nnconvert._ops.window_shape import window_shape as window_shape
     from nnconvert._weights.export import WeightExport as WeightExport
+    from nnconvert._weights.scaling.assess import Scaling as Scaling
 
 _HOMES = {
     "_errors": ("MismatchError", "NnconvertError", "OutputError", "UnreadableError", "UnsupportedError", "UsageError"),
@@ -56,11 +56,13 @@ _HOMES = {
     "_ops.export": ("export",),
     "_forward.export": ("OnnxExport",),
     "_weights.export": ("WeightExport",),
-    "_ops.inspect": ("Inspection", "inspect"),
+    "_ops.inspect": ("Inspection",),
+    "_cli.page": ("inspect",),
     "_formats.open": ("open",),
     "_ops.profile": ("Profile", "profile"),
     "_ops.run": ("Run", "run"),
-    "_ops.scaling": ("Scaling", "scaling"),
+    "_ops.scaling": ("scaling",),
+    "_weights.scaling.assess": ("Scaling",),
     "_ops.shapes": ("ModelShapes", "shapes"),
     "_ops.state": ("load_state", "save_checkpoint"),
     "_ops.window_shape": ("WindowShape", "window_shape"),

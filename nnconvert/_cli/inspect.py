@@ -35,8 +35,8 @@ def command(
 
     Example: nnconvert inspect model.pth
     """
+    from nnconvert._cli.page import inspect
     from nnconvert._formats.open import open_checkpoint
-    from nnconvert._ops.inspect import inspect
 
     if against and as_json:
         raise UsageError("--against prints a patch, which has no JSON form. Leave --json out.")

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from nnconvert._cli.terminal import Cell, Line, Styled, bar, cell_width, heading, screen_width, table
 from nnconvert._model.module import is_running_statistic, join
 from nnconvert._model.rates import Group, number_text
-from nnconvert._ops.scaling import LayerScale, Scaling
-from nnconvert._ops.scaling.activations import Activation
+from nnconvert._weights.scaling.assess import Activation, LayerScale, Scaling
 from nnconvert._weights.scaling.health import Finding
 from nnconvert._wording import listing, plural
 

@@ -2,20 +2,22 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nnconvert._model.source import CHUNK_BYTES
 from nnconvert._model.storage import Bytes, FileStorage
-from nnconvert._model.tensor import Tensor, byte_strides
+
+if TYPE_CHECKING:
+    from nnconvert._model.tensor import Tensor
 
 # Values are only moved, so any type of the right width will do.
 _CARRIERS = {1: "u1", 2: "u2", 4: "u4", 8: "u8", 16: "V16"}
 
 
-def gather(tensor: Tensor) -> Iterator[Bytes]:
+def gather(tensor: "Tensor") -> Iterator[Bytes]:
     if tensor.big_endian:
         is_pair = tensor.dtype.name.startswith("complex")
         width = tensor.dtype.itemsize // 2 if is_pair else tensor.dtype.itemsize
@@ -26,17 +28,17 @@ def gather(tensor: Tensor) -> Iterator[Bytes]:
     else:
         stored = replace(tensor, shape=(tensor.span,), strides=None).read()
         carrier = _CARRIERS[tensor.dtype.itemsize]
-        yield from _in_c_order(np.ndarray(tensor.shape, carrier, stored, strides=byte_strides(tensor)))
+        yield from _in_c_order(np.ndarray(tensor.shape, carrier, stored, strides=tensor.byte_strides))
 
 
-def _has_separate_rows(tensor: Tensor) -> bool:
+def _has_separate_rows(tensor: "Tensor") -> bool:
     """True for a slice of a large stored tensor, which can be read a few rows at a time."""
     rows, stride = tensor.shape[0], tensor.element_strides[0]
     is_large = tensor.span * tensor.dtype.itemsize > 8 * CHUNK_BYTES
     return is_large and isinstance(tensor.storage, FileStorage) and (rows == 1 or tensor.span <= rows * stride)
 
 
-def _by_rows(tensor: Tensor) -> Iterator[Bytes]:
+def _by_rows(tensor: "Tensor") -> Iterator[Bytes]:
     (rows, *rest), strides = tensor.shape, tensor.element_strides
     step = CHUNK_BYTES // (strides[0] * tensor.dtype.itemsize) if rows > 1 else 0
     for row in range(0, rows, step or 1):

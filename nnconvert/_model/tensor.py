@@ -78,6 +78,12 @@ class Tensor:
         return self.strides or c_strides(self.shape)
 
     @property
+    def byte_strides(self) -> list[int]:
+        """For numpy. An axis of one element gets 0, since the file may give it a stride of any size."""
+        axes = zip(self.shape, self.element_strides, strict=True)
+        return [stride * self.dtype.itemsize if size > 1 else 0 for size, stride in axes]
+
+    @property
     def span(self) -> int:
         """How many elements of the storage lie between the first and the last of this view."""
         if self.strides is None:
@@ -134,12 +140,6 @@ class Tensor:
 
 def c_strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-def byte_strides(tensor: Tensor) -> list[int]:
-    """For numpy. An axis of one element gets 0, since the file may give it a stride of any size."""
-    axes = zip(tensor.shape, tensor.element_strides, strict=True)
-    return [stride * tensor.dtype.itemsize if size > 1 else 0 for size, stride in axes]
 
 
 def find_ties(tensors: Mapping[str, Tensor]) -> dict[str, str]:

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from nnconvert._errors import NnconvertError, UsageError, blaming
 from nnconvert._formats.open import Model, PathLike, as_checkpoint
 from nnconvert._formats.write.output import staged_folder
-from nnconvert._formats.write.paths import target_format
-from nnconvert._ops.export import export
-from nnconvert._weights.export import WeightExport
+from nnconvert._formats.write.paths import replace_earlier_weights, target_format
+from nnconvert._model.checkpoint import Checkpoint
+from nnconvert._weights.export import WeightOptions, export_weights
 
 if TYPE_CHECKING:
     from nnconvert._forward.proof import Proof
@@ -53,15 +53,12 @@ def build(
     inputs = [*([source] if isinstance(source, Path) else []), *(checkpoint.contents.files if checkpoint else [])]
     with staged_folder(out.parent, force=force, inputs=inputs) as stage:
         path = stage.path(out.name)
+        replace_earlier_weights(stage, out.name, is_sharded=False)
         model = fresh_model(source, init, seed, trust_code)
         notes, proof = [], None
         if checkpoint:
-            try:
-                with blaming(checkpoint.path):
-                    notes = load_weights(model, checkpoint.tensors)
-            except UsageError as error:
-                error.args = (error.args[0].replace("--model and --args", "the spec and --weights"),)
-                raise
+            with blaming(checkpoint.path):
+                notes = load_weights(model, checkpoint.tensors, "Check the spec and --weights.")
         require_sizes(model)
         if to == "pth":
             save(model, path)
@@ -70,16 +67,30 @@ def build(
                 whole = Path(folder, "model.pth")
                 save(model if to == "onnx" else model.state_dict(), whole)
                 try:
-                    shapes = input_shapes if to == "onnx" else None
-                    result = export(whole, path, input_shapes=shapes, trust_code=trust_code)
+                    files, more_notes, proof = _convert(as_checkpoint(whole), path, to, input_shapes, trust_code)
                 except NnconvertError as error:
                     error.file = source if isinstance(source, Path) else None  # the user never saw `whole`
                     raise
-            for file in result.files:
+            for file in files:
                 stage.path(file.name)
-            notes += result.notes
-            proof = None if isinstance(result, WeightExport) else result.proof
+            notes += more_notes
     return Build(out, to, sum(parameter.numel() for parameter in model.parameters()), proof, notes)
+
+
+def _convert(
+    saved: Checkpoint, path: Path, to: str, input_shapes: Sequence[Sequence[int]] | None, trust_code: bool
+) -> tuple[list[Path], list[str], "Proof | None"]:
+    """The files written, the notes, and for ONNX the proof."""
+    if to != "onnx":
+        weights = export_weights(saved, path, to, WeightOptions(), force=False, progress=None)
+        return weights.files, weights.notes, None
+    from nnconvert._forward.export import export_onnx
+    from nnconvert._forward.forward import OnnxRequest
+    from nnconvert._forward.model_code import ModelCode
+    from nnconvert._model.inputs import unnamed
+
+    result = export_onnx(saved, path, ModelCode(trust_code=trust_code), OnnxRequest(unnamed(input_shapes)))
+    return result.files, result.notes, result.proof
 
 
 def _format(out: PathLike) -> str:

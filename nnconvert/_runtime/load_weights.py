@@ -22,17 +22,19 @@ _COUNTER = "num_batches_tracked"  # older releases lack it, and evaluation never
 _NO_EFFECT = ("inplace", "training")
 
 
-def load_weights(model: nn.Module, tensors: Mapping[str, Tensor]) -> list[str]:
+def load_weights(
+    model: nn.Module, tensors: Mapping[str, Tensor], advice: str = "Check --model and --args."
+) -> list[str]:
     """Every tensor must find its place, and every place its tensor. Returns notes."""
     state = model.state_dict(keep_vars=True)  # it also carries the version marks that loading hooks ask for
     places = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
     renamed = _best_names([name for name in tensors if not name.endswith(_COUNTER)], places)
     found = {new: tensors[old] for old, new in renamed.items() if new in places or not _is_obsolete(model, new)}
     if problems := list(_problems(found, places)):
-        raise UsageError("\n".join(["the weights do not fit the model:", *problems, "Check --model and --args."]))
+        raise UsageError("\n".join(["the weights do not fit the model:", *problems, advice]))
     with guarded("loading the weights"):
         values = {name: to_torch(dequantized(tensor)) for name, tensor in found.items()}
-        filled = _by_place(values, places)
+        filled = _by_place(values, places, advice)
         state.update({name: filled[id(place)] for name, place in places.items() if id(place) in filled})
         model.load_state_dict(state)
     changed = [f"took {old} for {new}" for old, new in renamed.items() if old != new]
@@ -107,14 +109,14 @@ def _problems(found: Mapping[str, Tensor], places: Mapping[str, torch.Tensor]) -
         yield f"and {len(reshaped) - 3:,} more differ in shape"
 
 
-def _by_place(values: Mapping[str, torch.Tensor], places: Mapping[str, torch.Tensor]) -> dict[int, torch.Tensor]:
+def _by_place(
+    values: Mapping[str, torch.Tensor], places: Mapping[str, torch.Tensor], advice: str
+) -> dict[int, torch.Tensor]:
     first: dict[int, str] = {}
     for name, value in values.items():
         owner = first.setdefault(id(places[name]), name)
         if owner != name and not torch.equal(values[owner], value):
-            raise UsageError(
-                f"the model ties {name} to {owner}, but in the file they differ. Check --model and --args."
-            )
+            raise UsageError(f"the model ties {name} to {owner}, but in the file they differ. {advice}")
     return {place: values[name] for place, name in first.items()}
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from nnconvert import _limits
@@ -23,11 +23,11 @@ Tensors = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class WeightOptions:
-    dtype: DType | None
-    strip_prefix: Sequence[str]
-    rename: Mapping[str, str]
-    first_tied_only: bool
-    max_shard_bytes: int | None
+    dtype: DType | None = None
+    strip_prefix: Sequence[str] = ()
+    rename: Mapping[str, str] = field(default_factory=dict)
+    first_tied_only: bool = False
+    max_shard_bytes: int | None = None
 
 
 @dataclass(frozen=True)

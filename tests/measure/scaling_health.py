@@ -25,7 +25,7 @@ from torch.nn.utils import prune
 from nnconvert._formats.open import open_checkpoint
 from nnconvert._model.arrays import from_array, to_array
 from nnconvert._model.checkpoint import Checkpoint, Contents
-from nnconvert._ops.scaling import assess
+from nnconvert._weights.scaling.assess import assess
 from nnconvert._weights.statistics import measure
 
 PRETRAINED = """timm/resnet18.a1_in1k timm/resnet50.a1_in1k microsoft/resnet-50 facebook/detr-resnet-50

@@ -15,7 +15,7 @@ from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.module import Module, join
 from nnconvert._model.source import Source
 from nnconvert._model.storage import FileStorage
-from nnconvert._model.tensor import Tensor, byte_strides
+from nnconvert._model.tensor import Tensor
 
 
 class Edit(NamedTuple):
@@ -82,4 +82,4 @@ def _scatter(file: BinaryIO, stored: Tensor, data: bytes) -> None:
 
 def byte_view(buffer: bytearray, start: int, tensor: Tensor) -> Array:
     """The tensor as it lies in `buffer` from byte `start` on, with a last axis for the bytes of each element."""
-    return np.ndarray((*tensor.shape, tensor.dtype.itemsize), np.uint8, buffer, start, (*byte_strides(tensor), 1))
+    return np.ndarray((*tensor.shape, tensor.dtype.itemsize), np.uint8, buffer, start, (*tensor.byte_strides, 1))

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nnconvert._errors import blaming
-from nnconvert._formats.open import Model, PathLike, as_checkpoint
 from nnconvert._forward.architectures import Architecture, match_architecture
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.module import join
@@ -65,56 +63,37 @@ class Inspection:
     _keeps_order: bool = True  # for the views
 
 
-def inspect(
-    source: Model,
-    *,
-    modules: bool = True,
-    hashes: bool = False,
-    stats: bool = False,
-    class_source: bool = False,
-    html: PathLike | None = None,
-    force: bool = False,
-    progress: Progress | None = None,
+def describe(
+    checkpoint: Checkpoint, *, modules: bool, hashes: bool, stats: bool, class_source: bool, progress: Progress | None
 ) -> Inspection:
-    """Describes a model. Only `hashes` and `stats` read weights; `class_source` adds the code that old files store.
-
-    Without `modules` it leaves that list empty, which saves time on a huge file.
-    `html` also writes the page there, over an existing file only with `force`.
-    """
-    checkpoint = as_checkpoint(source)
-    with blaming(checkpoint.path):
-        tensors = _tensors(checkpoint, hashes, stats, progress)
-        distinct = [tensor for tensor in tensors if tensor.tied_to is None]
-        dtypes: Counter[str] = Counter()
-        for tensor in distinct:
-            dtypes[tensor.dtype] += tensor.numel
-        buffers = sum(tensor.numel for tensor in distinct if tensor.is_buffer)
-        stored = {m.class_name: m.source for _, m in checkpoint.named_modules() if m.source} if class_source else {}
-        parameter_counts = {t.name: t.numel for t in distinct if not t.is_buffer}
-        inspection = Inspection(
-            file=checkpoint.path,
-            format=checkpoint.format,
-            writer=checkpoint.contents.writer,
-            bytes=sum(file.stat().st_size for file in checkpoint.contents.files if file.is_file()),
-            key=checkpoint.key,
-            parameters=dtypes.total() - buffers,
-            buffers=buffers,
-            dtypes=dict(dtypes.most_common()),
-            tensors=tensors,
-            modules=_modules(checkpoint, parameter_counts) if modules or html else [],
-            others=checkpoint.others,
-            metadata=describe_metadata(checkpoint),
-            references=checkpoint.contents.references,
-            architecture=match_architecture(checkpoint.tensors),
-            sources=stored,
-            notes=checkpoint.contents.notes,
-            _keeps_order=checkpoint.contents.keeps_order,
-        )
-        if html is not None:
-            from nnconvert._ops.page import write_page
-
-            write_page(checkpoint, inspection, Path(html), force=force, progress=progress)
-    return inspection
+    """What the public `inspect` returns. That function lives with the page, which it can write too."""
+    tensors = _tensors(checkpoint, hashes, stats, progress)
+    distinct = [tensor for tensor in tensors if tensor.tied_to is None]
+    dtypes: Counter[str] = Counter()
+    for tensor in distinct:
+        dtypes[tensor.dtype] += tensor.numel
+    buffers = sum(tensor.numel for tensor in distinct if tensor.is_buffer)
+    stored = {m.class_name: m.source for _, m in checkpoint.named_modules() if m.source} if class_source else {}
+    parameter_counts = {t.name: t.numel for t in distinct if not t.is_buffer}
+    return Inspection(
+        file=checkpoint.path,
+        format=checkpoint.format,
+        writer=checkpoint.contents.writer,
+        bytes=sum(file.stat().st_size for file in checkpoint.contents.files if file.is_file()),
+        key=checkpoint.key,
+        parameters=dtypes.total() - buffers,
+        buffers=buffers,
+        dtypes=dict(dtypes.most_common()),
+        tensors=tensors,
+        modules=_modules(checkpoint, parameter_counts) if modules else [],
+        others=checkpoint.others,
+        metadata=describe_metadata(checkpoint),
+        references=checkpoint.contents.references,
+        architecture=match_architecture(checkpoint.tensors),
+        sources=stored,
+        notes=checkpoint.contents.notes,
+        _keeps_order=checkpoint.contents.keeps_order,
+    )
 
 
 def _tensors(checkpoint: Checkpoint, hashes: bool, stats: bool, progress: Progress | None) -> list[TensorInfo]:

@@ -1,7 +1,6 @@
 """The scale of each layer's output on a seeded input."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from nnconvert._model.arrays import Array, from_array
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.inputs import unnamed
 from nnconvert._model.tensor import Shape
+from nnconvert._weights.scaling.assess import Activation
 from nnconvert._weights.scaling.health import FLOAT16_LARGEST, Finding, Range, times_text
 from nnconvert._weights.statistics import Statistics, measure
 
@@ -19,14 +19,6 @@ _HEALTHY_GAIN = Range(0.01, 200)
 # Below this a layer's output may be all bias, however small its input was.
 _LARGEST_BIAS = 1.0
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-
-
-@dataclass(frozen=True)
-class Activation:
-    name: str
-    shape: Shape
-    statistics: Statistics
-    gain: float | None  # of a convolution or a Linear: its output's rms over its input's
 
 
 class Activations(NamedTuple):

@@ -1,19 +1,17 @@
 """The page's module tree, cut where a browser would slow down."""
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from nnconvert._ops.inspect import ModuleInfo, TensorInfo
 from nnconvert._weights.statistics import Statistics
-
-if TYPE_CHECKING:
-    from nnconvert._ops.inspect import ModuleInfo, TensorInfo
 
 _MOST_BARE_LAYERS = 2500  # those without tensors, such as activations
 _ALL_OPEN_UP_TO = 40
 
 
 class Row(NamedTuple):
-    tensor: "TensorInfo"
+    tensor: TensorInfo
     statistics: Statistics | None
     histogram: str
     is_flagged: bool
@@ -21,7 +19,7 @@ class Row(NamedTuple):
 
 class Node(NamedTuple):
     step: str
-    module: "ModuleInfo"
+    module: ModuleInfo
     rows: list[Row]
     children: list["Node"]
     has_finding: bool
@@ -33,7 +31,7 @@ class Node(NamedTuple):
 
 
 def build_tree(
-    modules: list["ModuleInfo"], rows: dict[str, Row], in_order: Callable[[Iterable[str]], list[str]]
+    modules: list[ModuleInfo], rows: dict[str, Row], in_order: Callable[[Iterable[str]], list[str]]
 ) -> Node | None:
     """A small tree starts open. In a large one containers start closed, but on the way to a finding."""
     by_name = {module.name: module for module in modules}

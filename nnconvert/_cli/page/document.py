@@ -5,29 +5,27 @@ import hashlib
 from importlib.resources import files
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 from markupsafe import Markup
 
 from nnconvert import __version__
+from nnconvert._cli.page.charts import BAR_HEIGHT, BINS, histogram
+from nnconvert._cli.page.depth import depth_chart
+from nnconvert._cli.page.filters import first_filters
+from nnconvert._cli.page.losses import loss_curves
+from nnconvert._cli.page.tree import Row, build_tree
 from nnconvert._formats.write.output import staged_file
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.names import naturally_sorted
 from nnconvert._model.rates import number_text
-from nnconvert._ops.page.charts import BAR_HEIGHT, BINS, histogram
-from nnconvert._ops.page.depth import depth_chart
-from nnconvert._ops.page.filters import first_filters
-from nnconvert._ops.page.losses import loss_curves
-from nnconvert._ops.page.tree import Row, build_tree
-from nnconvert._ops.scaling import assess
+from nnconvert._ops.inspect import Inspection
 from nnconvert._progress import Meter, Progress
+from nnconvert._weights.scaling.assess import assess
 from nnconvert._weights.scaling.roles import classify, outputs_first
 from nnconvert._weights.statistics import Statistics, measure
 from nnconvert._wording import bytes_text, count_text, printable, shape_text
-
-if TYPE_CHECKING:
-    from nnconvert._ops.inspect import Inspection
 
 _MOST_TENSORS = 2500
 _MOST_LISTED = 30
@@ -41,13 +39,13 @@ class _Asset(NamedTuple):
 
 
 def write_page(
-    checkpoint: Checkpoint, inspection: "Inspection", out: Path, *, force: bool, progress: Progress | None = None
+    checkpoint: Checkpoint, inspection: Inspection, out: Path, *, force: bool, progress: Progress | None = None
 ) -> None:
     with staged_file(out, force=force, inputs=checkpoint.contents.files) as path:
         path.write_bytes(_template().render(_content(checkpoint, inspection, progress)).encode())
 
 
-def _content(checkpoint: Checkpoint, inspection: "Inspection", progress: Progress | None) -> dict[str, Any]:
+def _content(checkpoint: Checkpoint, inspection: Inspection, progress: Progress | None) -> dict[str, Any]:
     statistics = measure(outputs_first(checkpoint), progress)
     scaling = assess(checkpoint, statistics)
     flagged = list(dict.fromkeys(finding.tensor for finding in scaling.findings))[:_MOST_TENSORS]
@@ -78,7 +76,7 @@ def _content(checkpoint: Checkpoint, inspection: "Inspection", progress: Progres
 
 def _rows(
     checkpoint: Checkpoint,
-    inspection: "Inspection",
+    inspection: Inspection,
     statistics: dict[str, Statistics],
     shown: set[str],
     flagged: set[str],
@@ -95,7 +93,7 @@ def _rows(
     return rows
 
 
-def _facts(inspection: "Inspection") -> list[tuple[str, object]]:
+def _facts(inspection: Inspection) -> list[tuple[str, object]]:
     """The short values beside the weights. Nested ones, such as a run's arguments, tend to hold private paths."""
     facts: list[tuple[str, object]] = [
         (name, f"{value:.5g}" if isinstance(value, float) else value)

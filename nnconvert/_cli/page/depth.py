@@ -4,7 +4,7 @@ import math
 from collections.abc import Container
 from typing import NamedTuple
 
-from nnconvert._ops.page.charts import Axis
+from nnconvert._cli.page.charts import Axis
 from nnconvert._weights.scaling.roles import Weight
 
 _MOST_DOTS = 2000

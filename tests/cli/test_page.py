@@ -14,8 +14,8 @@ import torch
 from PIL import Image
 from torch import nn
 
+from nnconvert import inspect
 from nnconvert._errors import OutputError
-from nnconvert._ops.inspect import inspect
 from tests.cases import cases
 
 HOSTILE = [

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nnconvert._cli.page.charts import Axis
 from nnconvert._model.arrays import Array, to_array
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.module import join
 from nnconvert._model.rates import number
 from nnconvert._model.tensor import Tensor
 from nnconvert._model.walk import members, walk
-from nnconvert._ops.page.charts import Axis
 
 _LOSS = re.compile(r"loss[^.]*(\.(train|val|test|eval|dev)[^.]*)?$", re.IGNORECASE)
 _SETTING = re.compile(r"weight|scale|coef|lambda", re.IGNORECASE)
