@@ -119,28 +119,34 @@ def places(model):
     return found
 
 
-def as_checkpoint(model):
-    """With the names sorted, as safetensors would."""
+def as_checkpoint(model, keeps_order):
+    """In the model's order, as torch.save has it, or with the names sorted, as safetensors would."""
+    state = model.state_dict().items()
     tensors = {
         name: Tensor(BY_NAME[str(t.dtype).removeprefix("torch.")], tuple(t.shape), ComputedStorage(t.nbytes, list))
-        for name, t in sorted(model.state_dict().items())
+        for name, t in (state if keeps_order else sorted(state))
     }
-    return Checkpoint(Path("model"), Contents("safetensors", tensors, [], keeps_order=False), None, tensors, None)
+    return Checkpoint(Path("model"), Contents("test", tensors, [], keeps_order=keeps_order), None, tensors, None)
+
+
+def planned(source, target, keeps_order):
+    try:
+        return copy(as_checkpoint(source, keeps_order), as_checkpoint(target, keeps_order))
+    except CopyRefusedError as refusal:
+        return refusal.report
 
 
 def main():
-    print("| Source | Tensors | Paired | Wrong |\n|---|--:|--:|--:|")
+    print("| Source | Order | Tensors | Paired | Wrong |\n|---|---|--:|--:|--:|")
     for title, source, target in models():
         target = on_meta(get_model, target) if isinstance(target, str) else target
-        try:
-            report = copy(as_checkpoint(source), as_checkpoint(target))
-        except CopyRefusedError as refusal:
-            report = refusal.report
         first, second = places(source), places(target)
-        pairs = [pair for pair in report.copied if "num_batches" not in pair.to]
-        wrong = [(pair.from_, pair.to) for pair in pairs if first.get(pair.from_, 0) != second.get(pair.to, 1)]
-        total = len(pairs) + sum(kept.needed for kept in report.kept)
-        print(f"| {title} | {total} | {len(pairs) / total:.0%} | {len(wrong)} |", *wrong[:4])
+        for order in ("sorted", "kept"):
+            report = planned(source, target, order == "kept")
+            pairs = [pair for pair in report.copied if "num_batches" not in pair.to]
+            wrong = [(pair.from_, pair.to) for pair in pairs if first.get(pair.from_, 0) != second.get(pair.to, 1)]
+            total = len(pairs) + sum(kept.needed for kept in report.kept)
+            print(f"| {title} | {order} | {total} | {len(pairs) / total:.1%} | {len(wrong)} |", *wrong[:4])
 
 
 if __name__ == "__main__":
