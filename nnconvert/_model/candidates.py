@@ -3,9 +3,9 @@
 import re
 
 from nnconvert._errors import UsageError
-from nnconvert._model.holders import Holder
 from nnconvert._model.module import Module
 from nnconvert._model.record import Record
+from nnconvert._model.tensor_groups import TensorGroup
 from nnconvert._model.walk import members
 from nnconvert._wording import listing, plural
 
@@ -19,7 +19,7 @@ _BOOKKEEPING_WORDS = {"random", "callbacks", "loops", "criterion", "loss", "loss
 _STATE_DICT, _MODEL, _OTHER, _AVERAGE = range(4)
 
 
-def find_model(top: Holder, has_state_dicts: bool) -> tuple[Holder, list[Holder]]:
+def find_model(top: TensorGroup, has_state_dicts: bool) -> tuple[TensorGroup, list[TensorGroup]]:
     """The model, and what inside it is no part of it."""
     if _is_training_state(top):
         return top, top.inner
@@ -27,98 +27,99 @@ def find_model(top: Holder, has_state_dicts: bool) -> tuple[Holder, list[Holder]
     return model, [inner for inner in model.inner if _is_foreign_to(model, inner)]
 
 
-def _candidates(holder: Holder, has_state_dicts: bool) -> list[Holder]:
-    """The likeliest sets of weights at or below `holder`: one, or several that tie."""
-    groups = [h for h in holder.inner if not h.is_entry and not _is_training_state(h)]
-    if not groups or _is_state_dict(holder, groups):
-        return [holder]
-    only_wraps = len(groups) == 1 and not any(h.is_entry for h in holder.inner) and _rank(holder) > _MODEL
-    if not only_wraps and not any(_rank(h) <= _MODEL or _is_layer(h) for g in groups for h in g.descendants()):
-        return [holder]  # nested dicts of arrays, one for each layer
-    tied = _likeliest(groups, has_state_dicts)
-    if _rank(holder) > _MODEL or holder.place.step == "state":
+def _candidates(group: TensorGroup, has_state_dicts: bool) -> list[TensorGroup]:
+    """The likeliest sets of weights at or below `group`: one, or several that tie."""
+    subgroups = [member for member in group.inner if not member.is_entry and not _is_training_state(member)]
+    if not subgroups or _is_state_dict(group, subgroups):
+        return [group]
+    only_wraps = len(subgroups) == 1 and not any(member.is_entry for member in group.inner) and _rank(group) > _MODEL
+    below = (member for subgroup in subgroups for member in subgroup.descendants())
+    if not only_wraps and not any(_rank(member) <= _MODEL or _is_layer(member) for member in below):
+        return [group]  # nested dicts of arrays, one for each layer
+    tied = _likeliest(subgroups, has_state_dicts)
+    if _rank(group) > _MODEL or group.location.step == "state":
         return tied
-    parts = [h for h in holder.inner if not _is_foreign_to(holder, h)]
-    stands_out = len(parts) == 1 or _rank(tied[0]) <= _MODEL or isinstance(tied[0].place.value, Module)
-    return tied if len(tied) == 1 and stands_out else [holder]  # a model that was saved in parts
+    parts = [member for member in group.inner if not _is_foreign_to(group, member)]
+    stands_out = len(parts) == 1 or _rank(tied[0]) <= _MODEL or isinstance(tied[0].location.value, Module)
+    return tied if len(tied) == 1 and stands_out else [group]  # a model that was saved in parts
 
 
-def _likeliest(groups: list[Holder], has_state_dicts: bool) -> list[Holder]:
+def _likeliest(subgroups: list[TensorGroup], has_state_dicts: bool) -> list[TensorGroup]:
     """A value that was saved under several keys counts once, under the first."""
     doubts = {
-        candidate: (not has_state_dicts and not isinstance(candidate.place.value, Module), *_doubt(group, candidate))
-        for group in groups
+        candidate: (not has_state_dicts and not isinstance(candidate.location.value, Module), *_doubt(group, candidate))
+        for group in subgroups
         for candidate in _candidates(group, has_state_dicts)
     }
     least = min(doubts.values())
-    by_value: dict[int, Holder] = {}
+    by_value: dict[int, TensorGroup] = {}
     for candidate, doubt in doubts.items():
         if doubt == least:
-            by_value.setdefault(id(candidate.place.value), candidate)
+            by_value.setdefault(id(candidate.location.value), candidate)
     return list(by_value.values())
 
 
-def _is_state_dict(holder: Holder, groups: list[Holder]) -> bool:
+def _is_state_dict(group: TensorGroup, subgroups: list[TensorGroup]) -> bool:
     """It has tensors with dotted names, more of them than any model beside them."""
-    own = sum(h.is_tensor and "." in h.place.step for h in holder.inner)
-    rivals = (g for g in groups if "." not in g.place.step and _rank(g) != _AVERAGE and _is_surely_a_model(g))
+    own = sum(member.is_tensor and "." in member.location.step for member in group.inner)
+    rivals = (g for g in subgroups if "." not in g.location.step and _rank(g) != _AVERAGE and _is_surely_a_model(g))
     return own > 0 and all(rival.count_tensors() < own for rival in rivals)
 
 
-def _doubt(group: Holder, candidate: Holder) -> tuple[int, ...]:
+def _doubt(group: TensorGroup, candidate: TensorGroup) -> tuple[int, ...]:
     """Lower is likelier. The name of the outer `group` counts first: `model` comes before `teacher.state_dict`."""
-    value = candidate.place.value
+    value = candidate.location.value
     is_sure = _is_surely_a_model(candidate) or "weight" in members(value)
     is_named = min(_rank(group), _rank(candidate)) <= _MODEL
-    is_average = bool(_words(candidate.place.key) & _AVERAGE_WORDS)
+    is_average = bool(_words(candidate.location.key) & _AVERAGE_WORDS)
     return not (is_sure or is_named), is_average, not is_sure, _rank(group), _rank(candidate)
 
 
-def _only(candidates: list[Holder]) -> Holder:
+def _only(candidates: list[TensorGroup]) -> TensorGroup:
     if len(candidates) > 1:
-        choices = listing([f"{c.place.key} ({plural(c.count_tensors(), 'tensor')})" for c in candidates], 8)
+        choices = listing([f"{c.location.key} ({plural(c.count_tensors(), 'tensor')})" for c in candidates], 8)
         raise UsageError(
             f"it holds {len(candidates)} sets of weights: {choices}.\n"
-            f"Pick one, as in --key {candidates[0].place.key}, or take every tensor with --all."
+            f"Pick one, as in --key {candidates[0].location.key}, or take every tensor with --all."
         )
     return candidates[0]
 
 
-def _is_layer(holder: Holder) -> bool:
-    return "." in holder.place.step if holder.is_tensor else isinstance(holder.place.value, Module)
+def _is_layer(group: TensorGroup) -> bool:
+    return "." in group.location.step if group.is_tensor else isinstance(group.location.value, Module)
 
 
-def _is_surely_a_model(holder: Holder) -> bool:
-    rank = _rank(holder)
-    is_named = rank == _STATE_DICT or (rank == _MODEL and bool(_words(holder.place.step) & _MODEL_WORDS))
-    return is_named or any(map(_is_layer, holder.descendants()))
+def _is_surely_a_model(group: TensorGroup) -> bool:
+    rank = _rank(group)
+    is_named = rank == _STATE_DICT or (rank == _MODEL and bool(_words(group.location.step) & _MODEL_WORDS))
+    return is_named or any(map(_is_layer, group.descendants()))
 
 
-def _is_training_state(holder: Holder) -> bool:
-    if holder.is_entry:
+def _is_training_state(group: TensorGroup) -> bool:
+    if group.is_entry:
         return False
-    value = holder.place.value
+    value = group.location.value
     if "param_groups" in members(value):
         return True
     if isinstance(value, Record) and value.class_name.endswith("Criterion"):
         return True  # a perceptual loss holds a net of its own
-    if re.search("[./]", holder.place.step):  # `loss3/classifier` is a layer like any other
+    if re.search("[./]", group.location.step):  # `loss3/classifier` is a layer like any other
         return False
-    words = _words(holder.place.step)
+    words = _words(group.location.step)
     return bool(words & _OPTIMIZER_WORDS or (words & _BOOKKEEPING_WORDS and not words & _MODEL_WORDS))
 
 
-def _is_foreign_to(model: Holder, inner: Holder) -> bool:
+def _is_foreign_to(model: TensorGroup, inner: TensorGroup) -> bool:
     """Training state, or an average of the model that is stored inside it."""
     if _is_training_state(inner):
         return True
-    is_layer = inner.is_entry or "." in inner.place.step
+    is_layer = inner.is_entry or "." in inner.location.step
     return not is_layer and _rank(inner) == _AVERAGE and _rank(model) != _AVERAGE
 
 
-def _rank(holder: Holder) -> int:
+def _rank(group: TensorGroup) -> int:
     """What its name says. Beside its own state dict, a pickled `model` is often a fresh instance."""
-    words = set() if holder.is_tensor else _words(holder.place.step)
+    words = set() if group.is_tensor else _words(group.location.step)
     if words & _AVERAGE_WORDS:
         return _AVERAGE
     if not words or not words <= _MODEL_WORDS | _VAGUE_WORDS:

@@ -9,28 +9,28 @@ from nnconvert import _limits
 from nnconvert._errors import UnsupportedError, UsageError
 from nnconvert._model.candidates import find_model
 from nnconvert._model.checkpoint import Checkpoint, Contents
-from nnconvert._model.holders import Holder, find_holders
 from nnconvert._model.module import Module
 from nnconvert._model.tensor import Tensor
+from nnconvert._model.tensor_groups import TensorGroup, find_groups
 from nnconvert._wording import listing, suggestion
 
 
 def select(path: Path, contents: Contents, key: str | None, all_tensors: bool) -> Checkpoint:
     if key is not None and all_tensors:
         raise UsageError("--key and --all exclude each other. Give one of them.")
-    top = find_holders(contents.root)
-    skipped: list[Holder] = []
+    top = find_groups(contents.root)
+    skipped: list[TensorGroup] = []
     if all_tensors:
         chosen = top
     elif key is not None:
         chosen = _find(top, key)
     else:
         chosen, skipped = find_model(top, contents.has_state_dicts)
-    value = chosen.place.value
-    left = {h.place.key: count for h in [*_beside(top, chosen), *skipped] if (count := h.count_tensors())}
+    value = chosen.location.value
+    left = {g.location.key: count for g in [*_beside(top, chosen), *skipped] if (count := g.count_tensors())}
     tensors = _named_tensors(chosen, frozenset(skipped))
     module = value if isinstance(value, Module) else None
-    return Checkpoint(path, contents, chosen.place.key or None, tensors, module, others=left)
+    return Checkpoint(path, contents, chosen.location.key or None, tensors, module, others=left)
 
 
 def narrow(checkpoint: Checkpoint, module: str | None, match: str | None) -> Checkpoint:
@@ -52,35 +52,35 @@ def narrow(checkpoint: Checkpoint, module: str | None, match: str | None) -> Che
     return checkpoint
 
 
-def _find(top: Holder, key: str) -> Holder:
-    for holder in top.descendants():
-        if holder.place.key == key:
-            return holder
-    keys = [h.place.key for h in top.descendants() if not h.is_tensor and h is not top]
+def _find(top: TensorGroup, key: str) -> TensorGroup:
+    for group in top.descendants():
+        if group.location.key == key:
+            return group
+    keys = [g.location.key for g in top.descendants() if not g.is_tensor and g is not top]
     if not keys:
         raise UsageError(f"it has no key {key!r}: its weights are at the top. For a part, use --module or --match.")
     near = suggestion(key, keys[:1000])
     raise UsageError(
-        f"it has no weights under {key!r}.{near} Its keys: {listing([h.place.key for h in top.inner], 8)}."
+        f"it has no weights under {key!r}.{near} Its keys: {listing([g.location.key for g in top.inner], 8)}."
     )
 
 
-def _beside(top: Holder, chosen: Holder) -> Iterator[Holder]:
+def _beside(top: TensorGroup, chosen: TensorGroup) -> Iterator[TensorGroup]:
     """What branches off on the way from the top to `chosen`."""
-    way, place = set(), chosen.place
-    while place.parent:
-        way.add(place)
-        place = place.parent
-    holder = top
-    while holder is not chosen:
-        yield from (h for h in holder.inner if h.place not in way)
-        holder = next(h for h in holder.inner if h.place in way)
+    way, location = set(), chosen.location
+    while location.parent:
+        way.add(location)
+        location = location.parent
+    group = top
+    while group is not chosen:
+        yield from (g for g in group.inner if g.location not in way)
+        group = next(g for g in group.inner if g.location in way)
 
 
-def _named_tensors(chosen: Holder, without: frozenset[Holder]) -> dict[str, Tensor]:
+def _named_tensors(chosen: TensorGroup, without: frozenset[TensorGroup]) -> dict[str, Tensor]:
     if chosen.is_tensor:
-        return {chosen.place.step or "tensor": chosen.place.value}
-    prefix = f"{chosen.place.key}." if chosen.place.key else ""
+        return {chosen.location.step or "tensor": chosen.location.value}
+    prefix = f"{chosen.location.key}." if chosen.location.key else ""
     tensors: dict[str, Tensor] = {}
     for key, tensor in chosen.tensors(without):
         if tensors.setdefault(key.removeprefix(prefix), tensor) is not tensor:

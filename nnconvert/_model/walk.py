@@ -29,18 +29,18 @@ def walk(root: object) -> Iterator[Location]:
     """
     top = Location("", "", root, None)
     yield top
-    open_places = [(top, _inner(root))]
+    open_locations = [(top, _inner(root))]
     ancestors, seen = {id(root)}, set()
     repeats = characters = 0
-    while open_places:
-        parent, remaining = open_places[-1]
+    while open_locations:
+        parent, remaining = open_locations[-1]
         for step, value in remaining:
             if id(value) in ancestors:
                 continue
-            place = Location(join(parent.key, step), step, value, parent)
-            characters += len(place.key)
+            location = Location(join(parent.key, step), step, value, parent)
+            characters += len(location.key)
             _limits.NAME_CHARACTERS.check(characters)
-            yield place
+            yield location
             is_leaf = isinstance(value, Tensor | Module)
             if id(value) in seen:
                 repeats += 1 if is_leaf else 1 + len(members(value)) // 10  # plain members cost time too
@@ -48,11 +48,11 @@ def walk(root: object) -> Iterator[Location]:
             seen.add(id(value))
             if not is_leaf:
                 ancestors.add(id(value))
-                open_places.append((place, _inner(value)))
-                _limits.NESTING.check(len(open_places))
+                open_locations.append((location, _inner(value)))
+                _limits.NESTING.check(len(open_locations))
                 break
         else:
-            ancestors.discard(id(open_places.pop()[0].value))
+            ancestors.discard(id(open_locations.pop()[0].value))
 
 
 def members(value: object) -> dict[Any, Any]:

@@ -14,7 +14,7 @@ from nnconvert._model.names import without_wrappers
 from nnconvert._model.source import CHUNK_BYTES
 from nnconvert._model.tensor import Shape
 from nnconvert._ops.diff.counterparts import find_counterparts
-from nnconvert._ops.diff.distance import Distance, Tolerance, measure
+from nnconvert._ops.diff.distance import AllcloseTolerance, Distance, measure
 from nnconvert._progress import Meter, Progress
 from nnconvert._weights.pairing.weights import Weight, adapted, shape_misfit, weights_of
 from nnconvert._weights.rename import new_names
@@ -69,7 +69,7 @@ def diff(
     if not (first or second):
         raise UsageError("neither file holds weights, so there is nothing to compare. See inspect for what they hold.")
     pairs = find_counterparts(first, second)
-    tolerance = Tolerance(rtol, atol)
+    tolerance = AllcloseTolerance(rtol, atol)
     distances = dict(_measure_all(pairs, tolerance, progress))
 
     statuses = {one: _status(names[one.name], one, other, distances[one], tolerance) for one, other in pairs.items()}
@@ -84,7 +84,7 @@ def diff(
 
 
 def _measure_all(
-    pairs: dict[Weight, Weight], tolerance: Tolerance, progress: Progress | None
+    pairs: dict[Weight, Weight], tolerance: AllcloseTolerance, progress: Progress | None
 ) -> Iterator[tuple[Weight, Distance | None]]:
     """Reading, CRCs and numpy all release the interpreter's lock, so large tensors go to threads."""
     meter = Meter(progress, sum(one.tensor.nbytes for one in pairs))
@@ -99,7 +99,7 @@ def _measure_all(
         threads.shutdown(cancel_futures=True)
 
 
-def _measure_pair(one: Weight, other: Weight, tolerance: Tolerance) -> Distance | None:
+def _measure_pair(one: Weight, other: Weight, tolerance: AllcloseTolerance) -> Distance | None:
     """Where the layouts differ and the shapes do not, the reading that changes less is the right one."""
     first, second = dequantized(one.tensor), dequantized(other.tensor)
     readings = [measure(one.name, first, second, tolerance)] if first.shape == second.shape else []
@@ -130,7 +130,7 @@ def _entry(
     )
 
 
-def _status(name: str, one: Weight, other: Weight, distance: Distance | None, tolerance: Tolerance) -> str:
+def _status(name: str, one: Weight, other: Weight, distance: Distance | None, tolerance: AllcloseTolerance) -> str:
     """`name` is that of `one` after the user's renaming."""
     if distance is None:
         return "reshaped"

@@ -18,7 +18,7 @@ _SAFE_SQUARES = (1e-25, 1e30)
 _BLOCK_VALUES = 1 << 17  # three float32 blocks stay in the processor's cache
 
 
-class Tolerance(NamedTuple):
+class AllcloseTolerance(NamedTuple):
     relative: float
     absolute: float
 
@@ -44,7 +44,7 @@ def relative_change(change: float, norm: float) -> float:
     return change / norm if norm else math.inf if change else 0.0
 
 
-def measure(name: str, first: Tensor, second: Tensor, tolerance: Tolerance) -> Distance:
+def measure(name: str, first: Tensor, second: Tensor, tolerance: AllcloseTolerance) -> Distance:
     if first.storage is None or second.storage is None:
         return Distance(is_close=first.storage is second.storage, is_cast=False, is_measured=False)
     if "packed" in (first.dtype.kind, second.dtype.kind):
@@ -107,7 +107,7 @@ def _add_quickly(distance: Distance, a: Array, b: Array) -> bool:
     return True
 
 
-def _add_carefully(distance: Distance, a: Array, b: Array, tolerance: Tolerance) -> None:
+def _add_carefully(distance: Distance, a: Array, b: Array, tolerance: AllcloseTolerance) -> None:
     wide = np.complex128 if "c" in (a.dtype.kind, b.dtype.kind) else np.float64
     x, y = a.astype(wide), b.astype(wide)
     if a.dtype == b.dtype and a.dtype.kind in "iu":  # float64 cannot tell large integers apart

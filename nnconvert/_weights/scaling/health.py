@@ -95,7 +95,7 @@ def _dead_rows(weight: Weight) -> str | None:
     return None
 
 
-class _Crowd:
+class LeaveOneOutMedian:
     """Values among which each member is compared with the median of the others."""
 
     def __init__(self, values: Iterable[float]) -> None:
@@ -122,10 +122,10 @@ class _Model:
         peers: dict[Hashable, list[float]] = defaultdict(list)
         for weight in live:
             peers[weight.family].append(weight.scale)
-        self._peers = {key: _Crowd(scales) for key, scales in peers.items()}
-        self._scales = _Crowd(weight.scale for weight in matrices)
-        self._kaimings = _Crowd(weight.kaiming for weight in matrices)
-        self._gains = _Crowd(weight.scale for weight in live if weight.role == "gain")
+        self._peers = {key: LeaveOneOutMedian(scales) for key, scales in peers.items()}
+        self._scales = LeaveOneOutMedian(weight.scale for weight in matrices)
+        self._kaimings = LeaveOneOutMedian(weight.kaiming for weight in matrices)
+        self._gains = LeaveOneOutMedian(weight.scale for weight in live if weight.role == "gain")
 
         every_matrix = [weight for weight in weights if weight.role == "matrix"]
         self._last_matrix = every_matrix[-1].name if every_matrix else None

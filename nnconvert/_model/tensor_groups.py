@@ -10,33 +10,33 @@ from nnconvert._model.walk import Location, walk
 
 
 @dataclass(slots=True, eq=False)
-class Holder:
+class TensorGroup:
     """A place with a Tensor or a Module at or below it."""
 
-    place: Location
-    inner: list["Holder"] = field(default_factory=list)
+    location: Location
+    inner: list["TensorGroup"] = field(default_factory=list)
 
     @property
     def is_tensor(self) -> bool:
-        return isinstance(self.place.value, Tensor)
+        return isinstance(self.location.value, Tensor)
 
     @property
     def is_entry(self) -> bool:
         """An entry of a state dict, never a set of weights in itself."""
-        return self.is_tensor or self.place.step.endswith("_extra_state")
+        return self.is_tensor or self.location.step.endswith("_extra_state")
 
-    def descendants(self, without: frozenset["Holder"] = frozenset()) -> Iterator["Holder"]:
+    def descendants(self, without: frozenset["TensorGroup"] = frozenset()) -> Iterator["TensorGroup"]:
         pending = [self]
         while pending:
-            if (holder := pending.pop()) not in without:
-                yield holder
-                pending += reversed(holder.inner)
+            if (group := pending.pop()) not in without:
+                yield group
+                pending += reversed(group.inner)
 
-    def tensors(self, without: frozenset["Holder"] = frozenset()) -> Iterator[tuple[str, Tensor]]:
+    def tensors(self, without: frozenset["TensorGroup"] = frozenset()) -> Iterator[tuple[str, Tensor]]:
         """All at or below it, under their full paths."""
         count = 0
-        for holder in self.descendants(without):
-            key, value = holder.place.key, holder.place.value
+        for group in self.descendants(without):
+            key, value = group.location.key, group.location.value
             if isinstance(value, Tensor):
                 yield key, value
             elif isinstance(value, Module):
@@ -50,19 +50,19 @@ class Holder:
         return sum(1 for _ in self.tensors())
 
 
-def find_holders(root: object) -> Holder:
-    places = walk(root)
-    top = Holder(next(places))
-    known = {top.place: top}
+def find_groups(root: object) -> TensorGroup:
+    locations = walk(root)
+    top = TensorGroup(next(locations))
+    known = {top.location: top}
 
-    def holder_at(place: Location, depth: int) -> Holder:
-        if place not in known and place.parent:
+    def group_at(location: Location, depth: int) -> TensorGroup:
+        if location not in known and location.parent:
             _limits.TREE_DEPTH.check(depth)
-            known[place] = Holder(place)
-            holder_at(place.parent, depth + 1).inner.append(known[place])
-        return known[place]
+            known[location] = TensorGroup(location)
+            group_at(location.parent, depth + 1).inner.append(known[location])
+        return known[location]
 
-    for place in places:
-        if isinstance(place.value, Tensor | Module):
-            holder_at(place, 0)
+    for location in locations:
+        if isinstance(location.value, Tensor | Module):
+            group_at(location, 0)
     return top
