@@ -5,7 +5,7 @@ from collections.abc import Container
 from typing import NamedTuple
 
 from nnconvert._cli.page.charts import Axis
-from nnconvert._weights.scaling.roles import Weight
+from nnconvert._weights.scaling.roles import MeasuredWeight
 
 _MOST_DOTS = 2000
 _KINDS = {"matrix": "matrix", "adapter": "matrix", "embedding": "embedding", "gain": "gain"}
@@ -25,7 +25,7 @@ class DepthChart(NamedTuple):
     kinds: list[str]
 
 
-def depth_chart(weights: list[Weight], flagged: Container[str]) -> DepthChart | None:
+def depth_chart(weights: list[MeasuredWeight], flagged: Container[str]) -> DepthChart | None:
     """Of very many layers it shows every few, and those with findings."""
     layers = [weight for weight in weights if weight.role in _KINDS and 0 < weight.statistics.rms < math.inf]
     if len(layers) < 2:

@@ -11,7 +11,7 @@ import numpy as np
 from nnconvert._model.arrays import Array, to_array
 from nnconvert._model.cast import dequantized
 from nnconvert._model.tensor import Shape
-from nnconvert._weights.scaling.roles import Weight
+from nnconvert._weights.scaling.roles import MeasuredWeight
 
 _MOST_FILTERS, _WIDEST_KERNEL = 96, 32
 
@@ -23,7 +23,7 @@ class Filters(NamedTuple):
     pictures: list[str]  # PNG files in base 64
 
 
-def first_filters(weights: list[Weight]) -> Filters | None:
+def first_filters(weights: list[MeasuredWeight]) -> Filters | None:
     """Names may be stored in any order, so a convolution that takes a colour image is taken to be the first."""
     convolutions = [weight for weight in weights if _is_convolution(weight)]
     if not convolutions:
@@ -36,7 +36,7 @@ def first_filters(weights: list[Weight]) -> Filters | None:
     return Filters(first.name, tensor.shape, channels == 3, [_png(_pixels(kernel)) for kernel in values])
 
 
-def _is_convolution(weight: Weight) -> bool:
+def _is_convolution(weight: MeasuredWeight) -> bool:
     shape = weight.tensor.shape
     is_picture = len(shape) == 4 and all(1 < size <= _WIDEST_KERNEL for size in shape[2:])
     return is_picture and weight.role in ("matrix", "adapter") and weight.tensor.dtype.kind != "complex"

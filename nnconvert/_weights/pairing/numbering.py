@@ -27,7 +27,7 @@ class _Index(NamedTuple):
 def doubts(pairs: Pairs) -> dict[LayerWeights, str]:
     """Why each doubtful target may belong to another source of the same shapes."""
     is_swappable = len(pairs) > 2 and _could_swap([source for source, _ in pairs], [target for _, target in pairs])
-    found = {}
+    found: dict[LayerWeights, str] = {}
     for alike in grouped(pairs, lambda pair: pair[1].signature).values():
         sources, targets = ([pair[side] for pair in alike] for side in (0, 1))
         if _file_order(sources) != _file_order(targets):

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from nnconvert._weights.scaling.roles import Weight
+from nnconvert._weights.scaling.roles import MeasuredWeight
 from nnconvert._wording import listing, plural
 
 FLOAT16_LARGEST = 65504.0
@@ -46,7 +46,7 @@ class Health(NamedTuple):
     notes: list[str]
 
 
-def examine(weights: list[Weight]) -> Health:
+def examine(weights: list[MeasuredWeight]) -> Health:
     """Errors come first; otherwise findings are in the order of the tensors."""
     model = _Model(weights)
     findings: list[Finding] = []
@@ -73,7 +73,7 @@ def examine(weights: list[Weight]) -> Health:
     return Health(sorted(findings, key=lambda finding: finding.severity), notes)
 
 
-def _bad_values(weight: Weight) -> Iterator[Finding]:
+def _bad_values(weight: MeasuredWeight) -> Iterator[Finding]:
     found, name = weight.statistics, weight.name
     if found.nan:
         yield Finding(name, "error", "nan", f"NaN in {found.nan:,} of {plural(found.count, 'value')}")
@@ -88,7 +88,7 @@ def _bad_values(weight: Weight) -> Iterator[Finding]:
         yield Finding(name, "warning", "float16_overflow", message)
 
 
-def _dead_rows(weight: Weight) -> str | None:
+def _dead_rows(weight: MeasuredWeight) -> str | None:
     dead = weight.statistics.dead_rows
     if weight.role == "matrix" and dead and dead > _MOST_DEAD_ROWS * (rows := weight.tensor.shape[0]):
         return f"{dead:,} of {rows:,} output channels are dead: below a thousandth of the layer's scale"
@@ -116,7 +116,7 @@ class LeaveOneOutMedian:
 class _Model:
     """What is usual in this model."""
 
-    def __init__(self, weights: list[Weight]) -> None:
+    def __init__(self, weights: list[MeasuredWeight]) -> None:
         live = [weight for weight in weights if 0 < weight.scale < math.inf]
         matrices = [weight for weight in live if weight.role == "matrix"]
         peers: dict[Hashable, list[float]] = defaultdict(list)
@@ -135,7 +135,7 @@ class _Model:
         sparse = sum(weight.statistics.zeros > _PRUNED_ZEROS * weight.statistics.count for weight in matrices)
         self.is_pruned = sparse >= max(2, _PRUNED_MATRICES * len(matrices))
 
-    def starts_at_zero(self, weight: Weight) -> bool:
+    def starts_at_zero(self, weight: MeasuredWeight) -> bool:
         """LoRA's B; and before training a gain, a head along with its bias, or several matrices at once."""
         if weight.role == "gain":
             return self._is_untrained
@@ -146,7 +146,7 @@ class _Model:
         is_on_purpose = (is_head and has_zero_bias) or self._zero_matrices > 1
         return weight.role == "adapter" or (self._is_untrained and is_on_purpose)
 
-    def scale_problem(self, weight: Weight) -> str | None:
+    def scale_problem(self, weight: MeasuredWeight) -> str | None:
         scale = weight.scale
         if not 0 < scale < math.inf:
             return None
@@ -155,7 +155,7 @@ class _Model:
                 return f"{times_text(ratio)} than {against} (rms {scale:.3g} against {scale / ratio:.3g})"
         return None
 
-    def _comparisons(self, weight: Weight) -> Iterator[tuple[float, Range, str]]:
+    def _comparisons(self, weight: MeasuredWeight) -> Iterator[tuple[float, Range, str]]:
         if weight.role == "gain":
             yield self._gains.ratio(weight.scale), _AGAINST_GAINS, "this model's typical norm gain"
         elif weight.role == "embedding":

@@ -27,7 +27,7 @@ _FRESH_EMBEDDING_RMS = (0.8, 1.25)
 
 
 @dataclass(frozen=True)
-class Weight:
+class MeasuredWeight:
     name: str
     role: Role
     tensor: Tensor
@@ -70,7 +70,7 @@ def _owners(checkpoint: Checkpoint) -> dict[str, Module]:
     return {name: module for name, module in named if name in checkpoint.tensors}
 
 
-def classify(checkpoint: Checkpoint, statistics: dict[str, Statistics]) -> list[Weight]:
+def classify(checkpoint: Checkpoint, statistics: dict[str, Statistics]) -> list[MeasuredWeight]:
     """The measured tensors that hold real numbers. A tied one appears under its first name only."""
     tensors, modules = outputs_first(checkpoint), _owners(checkpoint)
     has_usual_names = any(_WEIGHT.search(name.rpartition(".")[2].lower()) for name in tensors)
@@ -81,7 +81,7 @@ def classify(checkpoint: Checkpoint, statistics: dict[str, Statistics]) -> list[
             role = _role(name, tensors, layer_role(modules[name]) if name in modules else None, has_usual_names)
             if role in ("matrix", "adapter") and name in checkpoint.buffer_names and not tensor.quantization:
                 role = "other"
-            weights.append(Weight(name, role, tensor, found, statistics.get(_sibling(name, "bias"))))
+            weights.append(MeasuredWeight(name, role, tensor, found, statistics.get(_sibling(name, "bias"))))
     ties = find_ties(checkpoint.tensors)
     return [weight for weight in _with_unnamed_embeddings(weights, modules) if weight.name not in ties]
 
@@ -111,7 +111,7 @@ def _role(name: str, tensors: dict[str, Tensor], owner: LayerRole | None, has_us
     return "embedding" if owner == "embedding" or (is_table and _EMBEDDING.search(layer)) else "matrix"
 
 
-def _with_unnamed_embeddings(weights: list[Weight], modules: dict[str, Module]) -> list[Weight]:
+def _with_unnamed_embeddings(weights: list[MeasuredWeight], modules: dict[str, Module]) -> list[MeasuredWeight]:
     """An output layer may copy an embedding. And a fresh nn.Embedding is N(0, 1), which no fresh Linear is."""
     tables = {weight.statistics for weight in weights if weight.role == "embedding"}
     low, high = _FRESH_EMBEDDING_RMS
