@@ -20,7 +20,7 @@ def read(tmp_path, data):
         "sep=;\n1,5;-2;300,000\n4;5;6\n",
         "1,5\t-2\t300\n4\t5\t6\n",
         '"a","b","c"\n"1,5","-2","300"\n"4","5","6"\n',
-        "Experiment 3\n\nx y z\n1.5 -2 300 # first\n# a remark\n4 5 6\n",
+        "Experiment 3\n\nx y z\n1.5 -2 300 # first\n# a comment\n4 5 6\n",
         "größe,b,c\n1.5,-2,300\n4,5,6\n".encode("latin-1"),
     ],
 )
