@@ -11,9 +11,9 @@ from nnconvert._formats.open import Model, as_checkpoint
 from nnconvert._forward.model_code import ModelCode
 from nnconvert._forward.resolve import resolve
 from nnconvert._frontends.input_shape.fitting import FittingSizes, fitting_sizes
-from nnconvert._frontends.input_shape.trials import shapes_of
+from nnconvert._frontends.input_shape.probing import shapes_of
 from nnconvert._layers.receptive_field import trace
-from nnconvert._layers.receptive_field.operators import Track
+from nnconvert._layers.receptive_field.operators import TracedAxis
 from nnconvert._layers.window import Pads
 from nnconvert._model.graph import Layer
 from nnconvert._model.inputs import unnamed
@@ -92,14 +92,14 @@ def _checked(input_shapes: Sequence[Sequence[int]]) -> list[Shape]:
 
 
 def _describe(
-    layer: Layer, spatial: list[int], tracks: Mapping[str, Mapping[int, Track]], counted: set[Hashable]
+    layer: Layer, spatial: list[int], tracks: Mapping[str, Mapping[int, TracedAxis]], counted: set[Hashable]
 ) -> LayerShapes:
     modules = [module for _, module in layer.module.named_modules()]
     sizes = {tensor.place: tensor.numel for module in modules for tensor in module.parameters.values()}
     parameters = sum(size for place, size in sizes.items() if place not in counted)
     counted.update(sizes)
     found = tracks.get(layer.outputs[0].name, {}) if layer.outputs else {}
-    axes = [found.get(axis, Track()) for axis in spatial]
+    axes = [found.get(axis, TracedAxis()) for axis in spatial]
     return LayerShapes(
         name=layer.name,
         type=layer.module.type,

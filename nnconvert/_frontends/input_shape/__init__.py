@@ -7,7 +7,7 @@ from nnconvert._errors import UsageError, blaming
 from nnconvert._frontends.input_shape.fitting import fitting_sizes, fitting_text
 from nnconvert._frontends.input_shape.guess import attempt, guess
 from nnconvert._frontends.input_shape.hints import cached_shapes
-from nnconvert._frontends.input_shape.trials import Lowering, shapes_of
+from nnconvert._frontends.input_shape.probing import Lowering, shapes_of
 from nnconvert._frontends.lower import lower
 from nnconvert._layers.errors import ShapeError
 from nnconvert._model.checkpoint import Checkpoint

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from nnconvert._errors import NnconvertError
-from nnconvert._frontends.input_shape.trials import Axes, Lowering, resized, shapes_of
+from nnconvert._frontends.input_shape.probing import Axes, Lowering, resized, shapes_of
 from nnconvert._layers.receptive_field import trace
 from nnconvert._model.graph import Graph
 

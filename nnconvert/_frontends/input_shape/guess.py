@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from nnconvert._frontends.input_shape.probing import Lowering, Shapes, resized, shapes_of
 from nnconvert._frontends.input_shape.search import TRIAL_BATCH, USUAL_SIZES, find_shapes, usual_shape
-from nnconvert._frontends.input_shape.trials import Lowering, Shapes, resized, shapes_of
 from nnconvert._layers.errors import ShapeError, Wanted
 from nnconvert._layers.receptive_field import trace
 from nnconvert._model.graph import Graph, Port

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from nnconvert._frontends.input_shape.probing import Shapes
 from nnconvert._frontends.input_shape.search import TRIAL_BATCH, find_shapes, usual_shape
-from nnconvert._frontends.input_shape.trials import Shapes
 from nnconvert._frontends.lower import check_supported, lower
 from nnconvert._layers.errors import ShapeError, Wanted
 from nnconvert._model.checkpoint import Checkpoint

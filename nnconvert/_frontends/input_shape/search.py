@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from nnconvert._frontends.input_shape.trials import Lowering, OutOfTrialsError, Shapes, Trials, resized
+from nnconvert._frontends.input_shape.probing import Lowering, OutOfTrialsError, Shapes, Trials, resized
 from nnconvert._layers.errors import ShapeError
 from nnconvert._model.tensor import Shape
 

@@ -105,7 +105,7 @@ def _is_pair_of_axes(pair: object) -> bool:
 
 
 def _narrow(layer: Torch7Settings, x: Value) -> Value:
-    """A length of -1 reaches the last cell."""
+    """A length of -1 reaches the last element."""
     axis, start, length = layer.axis("dimension", x), layer.count("index") - 1, layer.integer("length")
     return (
         layout.crop(layer.b, x, axis, start, -length - 1)

@@ -4,7 +4,7 @@ from fractions import Fraction
 from functools import reduce
 
 from nnconvert._layers.onnx_window import WINDOW_OPERATORS
-from nnconvert._layers.receptive_field.operators import Passage, Track, carry
+from nnconvert._layers.receptive_field.operators import Passage, TracedAxis, carry
 from nnconvert._layers.receptive_field.reach import Reach
 from nnconvert._layers.window import Axis
 from nnconvert._model.graph import Graph, Layer
@@ -13,17 +13,19 @@ from nnconvert._model.graph import Graph, Layer
 _RESPONSE_NORMS = ("LocalResponseNorm", "CrossMapLRN2d")
 
 
-def trace(graph: Graph) -> tuple[list[int], dict[str, dict[int, Track]]]:
+def trace(graph: Graph) -> tuple[list[int], dict[str, dict[int, TracedAxis]]]:
     """The input's spatial axes, which are those that are slid along or resized; and each value's tracks, by axis."""
     spatial = set()
-    tracks = {port.name: {axis: Track(axis, Reach()) for axis in range(1, len(port.shape))} for port in graph.inputs}
+    tracks = {
+        port.name: {axis: TracedAxis(axis, Reach()) for axis in range(1, len(port.shape))} for port in graph.inputs
+    }
     # Reversed, since a layer that does nothing hands on the value of the one before.
     makers = {layer.outputs[0].name: layer for layer in reversed(graph.layers) if layer.inputs and layer.outputs}
     norms = {layer.name for layer in graph.layers if layer.module.type in _RESPONSE_NORMS}
     for node in graph.nodes:
         if node.op in ("Shape", "Size"):
             continue
-        arrivals: dict[int, list[Track]] = {}
+        arrivals: dict[int, list[TracedAxis]] = {}
         for position, name in enumerate(node.inputs):
             for origin, track in tracks.get(name, {}).items():
                 carried = carry(track, Passage(graph, node, position))
@@ -34,24 +36,24 @@ def trace(graph: Graph) -> tuple[list[int], dict[str, dict[int, Track]]]:
         merged = {origin: reduce(_merged, arrived) for origin, arrived in arrivals.items()}
         if layer := makers.get(node.outputs[0]):
             for origin, track in tracks.get(layer.inputs[0].name, {}).items():
-                if track.reach and not merged.get(origin, Track()).reach and (found := _across(layer, track)):
+                if track.reach and not merged.get(origin, TracedAxis()).reach and (found := _across(layer, track)):
                     merged[origin] = found
                     spatial |= {origin} if layer.window else set()
         tracks |= dict.fromkeys(filter(None, node.outputs), merged)
     return sorted(spatial), tracks
 
 
-def _merged(one: Track, other: Track) -> Track:
+def _merged(one: TracedAxis, other: TracedAxis) -> TracedAxis:
     sees_all = one.sees_all or other.sees_all
     if one.reach is None or other.reach is None:
         placed, unplaced = (other, one) if one.reach is None else (one, other)
         return (placed if unplaced.sees_all else unplaced)._replace(sees_all=sees_all)
     if one.axis != other.axis:  # as in attention, where every position meets every other
         return one._replace(sees_all=True)
-    return Track(one.axis, one.reach.joined(other.reach), sees_all, one.in_order and other.in_order)
+    return TracedAxis(one.axis, one.reach.joined(other.reach), sees_all, one.in_order and other.in_order)
 
 
-def _across(layer: Layer, track: Track) -> Track | None:
+def _across(layer: Layer, track: TracedAxis) -> TracedAxis | None:
     """The axis in the output of a layer that does something simple to it, though its nodes cannot be followed."""
     before, after, kind = layer.inputs[0].shape, layer.outputs[0].shape, layer.module.type
     if len(before) != len(after):

@@ -13,7 +13,7 @@ from nnconvert._model.graph import Graph, Node
 from nnconvert._model.tensor import Shape
 
 
-class Track(NamedTuple):
+class TracedAxis(NamedTuple):
     """What became of one input axis in a later value. Without a `reach` it has no known place there."""
 
     axis: int = 0
@@ -21,13 +21,13 @@ class Track(NamedTuple):
     sees_all: bool = False  # every position depends on the whole of it
     in_order: bool = True  # false once it was flattened together with another axis
 
-    def moved(self, change: Callable[[Reach], Reach | None]) -> "Track":
+    def moved(self, change: Callable[[Reach], Reach | None]) -> "TracedAxis":
         return self._replace(reach=change(self.reach) if self.reach and self.in_order else None)
 
-    def lost(self) -> "Track":
+    def lost(self) -> "TracedAxis":
         return self._replace(reach=None)
 
-    def mixed(self, is_mixed: bool = True) -> "Track":
+    def mixed(self, is_mixed: bool = True) -> "TracedAxis":
         return self._replace(sees_all=self.sees_all or is_mixed)
 
 
@@ -65,23 +65,23 @@ class Passage(NamedTuple):
         return None if axes is None else [axis % len(self.before) for axis in axes]
 
 
-_WHOLE = Track(sees_all=True)
+_WHOLE = TracedAxis(sees_all=True)
 
 
-def carry(track: Track, passage: Passage) -> Track:
+def carry(track: TracedAxis, passage: Passage) -> TracedAxis:
     if track.reach is None:
         return track.mixed(passage.node.op in ("Gemm", "GlobalAveragePool", "GlobalMaxPool"))
     rule = _RULES.get(passage.node.op)
     return rule(track, passage) if rule else track.lost()
 
 
-def _elementwise(track: Track, passage: Passage) -> Track:
+def _elementwise(track: TracedAxis, passage: Passage) -> TracedAxis:
     axis = track.axis + len(passage.after) - len(passage.before)
     is_broadcast = passage.before[track.axis] != passage.after[axis]
     return _WHOLE if is_broadcast else track._replace(axis=axis)
 
 
-def _window(track: Track, passage: Passage) -> Track:
+def _window(track: TracedAxis, passage: Passage) -> TracedAxis:
     slide = slide_of(passage.node, passage.graph.shapes)
     if passage.position or (track.axis == 1 and not slide.is_pooling):
         return _WHOLE
@@ -94,7 +94,7 @@ def _window(track: Track, passage: Passage) -> Track:
     return track.moved(lambda reach: reach.windowed(axis.span, axis.stride, before))
 
 
-def _resize(track: Track, passage: Passage) -> Track:
+def _resize(track: TracedAxis, passage: Passage) -> TracedAxis:
     """Also for operators that spread channels over space."""
     size, new_size = passage.before[track.axis], passage.after[track.axis]
     if size == new_size:
@@ -103,15 +103,15 @@ def _resize(track: Track, passage: Passage) -> Track:
     return track.moved(lambda reach: reach.resized(Fraction(new_size, size), taps))
 
 
-def _space_to_depth(track: Track, passage: Passage) -> Track:
+def _space_to_depth(track: TracedAxis, passage: Passage) -> TracedAxis:
     return _in_blocks(track, passage.node.attributes["blocksize"]) if track.axis >= 2 else track.lost()
 
 
-def _in_blocks(track: Track, block: int) -> Track:
+def _in_blocks(track: TracedAxis, block: int) -> TracedAxis:
     return track.moved(lambda reach: reach.windowed(block, block, 0))
 
 
-def _pad(track: Track, passage: Passage) -> Track:
+def _pad(track: TracedAxis, passage: Passage) -> TracedAxis:
     pads, axes = passage.numbers("pads", 1, ()), passage.axes(3)
     if axes is not None and track.axis not in axes:
         return track
@@ -120,7 +120,7 @@ def _pad(track: Track, passage: Passage) -> Track:
     return track.moved(lambda reach: reach.windowed(1, 1, before)) if before else track
 
 
-def _slice(track: Track, passage: Passage) -> Track:
+def _slice(track: TracedAxis, passage: Passage) -> TracedAxis:
     size, axes = passage.before[track.axis], passage.axes(3)
     if size == passage.after[track.axis]:
         return track
@@ -132,17 +132,17 @@ def _slice(track: Track, passage: Passage) -> Track:
     return track.moved(lambda reach: reach.windowed(1, step, -first)) if step > 0 else track.lost()
 
 
-def _if_untouched(track: Track, passage: Passage) -> Track:
+def _if_untouched(track: TracedAxis, passage: Passage) -> TracedAxis:
     keeps_size = passage.before[track.axis] == passage.after[track.axis]
     return track if keeps_size or not track.in_order else track.lost()
 
 
-def _transpose(track: Track, passage: Passage) -> Track:
+def _transpose(track: TracedAxis, passage: Passage) -> TracedAxis:
     order = passage.node.attributes.get("perm") or range(len(passage.before))[::-1]
     return track._replace(axis=order.index(track.axis))
 
 
-def _reshape(track: Track, passage: Passage) -> Track:
+def _reshape(track: TracedAxis, passage: Passage) -> TracedAxis:
     """Axes are matched by how many elements precede them."""
     size = passage.before[track.axis]
     if not passage.after or 0 in passage.after:
@@ -162,7 +162,7 @@ def _reshape(track: Track, passage: Passage) -> Track:
     return track.lost()
 
 
-def _gather(track: Track, passage: Passage) -> Track:
+def _gather(track: TracedAxis, passage: Passage) -> TracedAxis:
     axis = passage.node.attributes.get("axis", 0) % len(passage.graph.shapes[passage.node.inputs[0]])
     if passage.position == 1:
         return track._replace(axis=track.axis + axis)
@@ -171,14 +171,14 @@ def _gather(track: Track, passage: Passage) -> Track:
     return track._replace(axis=track.axis + (len(passage.after) - len(passage.before)) * (track.axis > axis))
 
 
-def _matrix_product(track: Track, passage: Passage) -> Track:
+def _matrix_product(track: TracedAxis, passage: Passage) -> TracedAxis:
     ranks = [len(passage.graph.shapes[name]) for name in passage.node.inputs[:2]]
     if min(ranks) < 2 or track.axis == len(passage.before) - 1 - passage.position:
         return _WHOLE
     return _elementwise(track, passage)
 
 
-def _reduction(track: Track, passage: Passage) -> Track:
+def _reduction(track: TracedAxis, passage: Passage) -> TracedAxis:
     axes = [passage.axis(0)] if passage.node.op.startswith("Arg") else passage.axes(1)
     if axes is None:
         return track.lost()
@@ -188,13 +188,13 @@ def _reduction(track: Track, passage: Passage) -> Track:
     return track._replace(axis=track.axis - removed)
 
 
-def _softmax(track: Track, passage: Passage) -> Track:
+def _softmax(track: TracedAxis, passage: Passage) -> TracedAxis:
     if passage.graph.opset < 13:  # it then ran over all later axes too
         return track.mixed(track.axis >= passage.axis(1))
     return track.mixed(track.axis == passage.axis(-1))
 
 
-_RULES_BY_KIND: dict[Callable[[Track, Passage], Track], str] = {
+_RULES_BY_KIND: dict[Callable[[TracedAxis, Passage], TracedAxis], str] = {
     _elementwise: """Abs Acos Acosh Add And Asin Asinh Atan Atanh BatchNormalization Cast CastLike Ceil Celu Clip Cos
         Cosh DequantizeLinear Div Dropout Elu Equal Erf Exp Expand Floor Gelu Greater GreaterOrEqual HardSigmoid
         HardSwish Identity IsInf IsNaN LRN LeakyRelu Less LessOrEqual Log Max Mean Min Mish Mod Mul Neg Not Or PRelu Pow
