@@ -7,22 +7,48 @@ A frontend is a module of this package, named in `lower.py`, with three names:
                                                       it would run, whose forward pass the file does not determine
     lower_module(walk, module, data) -> Data          emits one module, through `walk.b` and the `_layers` functions
 
+`lower_module` looks the class up in its framework's table of rules, whose signature settings.py gives.
 `check_supported` has passed before `lower_module` is called. Data is a Value, or a tuple of Data for a table; a model's
 several inputs arrive as one. A container calls `walk.run` for each child. A module that runs no child is recorded as
 a Layer; a container that also computes something, such as joining its branches, calls `walk.record` for that part.
 Frameworks whose layers work in place use `walk.memory` and `walk.outputs`. `facts.py` lists the optional names.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from nnconvert import _limits
-from nnconvert._frontends.outputs import Outputs
 from nnconvert._layers import expect
 from nnconvert._layers.assemble import PendingLayer
 from nnconvert._layers.builder import Builder, Place
 from nnconvert._layers.memory import Memory
 from nnconvert._layers.value import Data, Value, leaves
 from nnconvert._model.module import Module, join
+
+
+class Outputs:
+    """In Torch7 and BigDL a module has one `output`, so running it again changes what it gave before."""
+
+    def __init__(self, b: Builder, memory: Memory) -> None:
+        self._b, self._memory = b, memory
+        self._buffers: dict[Module, Value] = {}
+        self._given: dict[Module, Data] = {}
+
+    def in_own_buffer(self, result: Value, still_read: Sequence[Value] = ()) -> Value:
+        """A copy, even of an unchanged input. `still_read` are the inputs that the module needs while it writes."""
+        result = replace(result)
+        buffer = self._buffers.setdefault(self._b.place.module, result)
+        if any(self._memory.is_shared(buffer, x) for x in still_read):
+            raise self._b.unsupported("it is fed its own output, which it overwrites as it runs")
+        return self._memory.overwrite(buffer, result)
+
+    def give(self, result: Data) -> Data:
+        """`result`, now the module's `output`. Its earlier result is given up: classes differ on what that holds."""
+        module = self._b.place.module
+        for earlier, later in zip(leaves(self._given.get(module, ())), leaves(result), strict=False):
+            self._memory.give_up(earlier, later)
+        self._given[module] = result
+        return result
 
 
 class Walk:

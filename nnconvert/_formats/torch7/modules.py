@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import count, takewhile
 from typing import Any
 
 from nnconvert import _limits
 from nnconvert._errors import damaged
 from nnconvert._formats.parsing.layer_names import named_children, pop_window, with_gradients
-from nnconvert._formats.torch7.graph import NODE_FIELDS, graph_children, graph_steps
 from nnconvert._formats.torch7.objects import Parsed
-from nnconvert._model.module import Module
+from nnconvert._model.module import Module, Step
 from nnconvert._model.record import Record
 from nnconvert._model.storage import Bytes
 from nnconvert._model.tensor import Tensor
@@ -30,6 +30,8 @@ _GOES_WITHOUT_SAYING = {
 }  # fmt: skip
 _LONGEST_LIST = 8
 _LONGEST_TEXT = 80
+# The fields that hold the nodes. They nest thousands deep, and `steps` says all that they say.
+_NODE_FIELDS = ("fg", "bg", "forwardnodes", "backwardnodes", "innode", "outnode")
 
 
 def build_tree(parsed: Parsed) -> Any:
@@ -95,9 +97,9 @@ def _fill(module: Module, fields: dict[str, Any], names: dict[Module, Any]) -> N
     taken = set(module.own_tensors())
     children = fields.get("modules")
     if module.class_name == "nn.gModule" or "forwardnodes" in fields:
-        module.children = named_children([(name or names[child], child) for name, child in graph_children(fields)])
-        module.steps = graph_steps(fields, list(module.children))
-        taken |= {"modules", *NODE_FIELDS}
+        module.children = named_children([(name or names[child], child) for name, child in _graph_children(fields)])
+        module.steps = _graph_steps(fields, list(module.children))
+        taken |= {"modules", *_NODE_FIELDS}
     elif isinstance(children, list) and all(isinstance(child, Module) for child in children):
         module.children = named_children([(names[child], child) for child in children])
         taken.add("modules")
@@ -157,3 +159,49 @@ def _is_plain(value: object, levels: int = 2) -> bool:
     if isinstance(value, list):
         return levels > 0 and 0 < len(value) <= _LONGEST_LIST and all(_is_plain(item, levels - 1) for item in value)
     return isinstance(value, int | float) or (isinstance(value, str) and len(value) <= _LONGEST_TEXT)
+
+
+def _graph_children(fields: dict[str, Any]) -> list[tuple[Any, Module]]:
+    """Each node's module with the node's name, in running order. Old files have no `modules` list."""
+    return [(_name(data), data["module"]) for data in _nodes(fields) if isinstance(data.get("module"), Module)]
+
+
+def _graph_steps(fields: dict[str, Any], child_names: list[str]) -> tuple[Step, ...] | None:
+    """The dataflow; None for a graph that runs in another way: those of 2013 have dispatching nodes and criteria."""
+    first, last = _data(fields.get("innode")), _data(fields.get("outnode"))
+    names = iter(child_names)
+    positions: dict[int, int] = {}
+    steps: list[Step] = []
+    for data in _nodes(fields):
+        sources = [id(source) for source in _list_part(data.get("mapindex"))]
+        module, item = data.get("module"), data.get("selectindex")
+        is_plain = isinstance(module, Module | None) and (item is None or (type(item) is int and item > 0))
+        if not is_plain or "criterion" in data or not all(source in positions for source in sources):
+            return None
+        inputs = (-1,) if data is first else tuple(positions[source] for source in sources)
+        positions[id(data)] = len(steps)
+        steps.append(Step(next(names) if module else None, inputs, None if item is None else item - 1))
+    return tuple(steps) if id(first) in positions and positions.get(id(last)) == len(steps) - 1 else None
+
+
+def _nodes(fields: dict[str, Any]) -> list[dict[Any, Any]]:
+    nodes = fields.get("forwardnodes")
+    if not isinstance(nodes, list):
+        raise damaged("a gModule has no list of nodes")
+    return [_data(node) for node in nodes]
+
+
+def _data(node: object) -> dict[Any, Any]:
+    data = node.fields.get("data") if isinstance(node, Record) else None
+    return data if isinstance(data, dict) else {}
+
+
+def _name(data: dict[Any, Any]) -> Any:
+    annotations = data.get("annotations")
+    return annotations.get("name") if isinstance(annotations, dict) else None
+
+
+def _list_part(table: Any) -> list[Any]:
+    if isinstance(table, dict):
+        return [table[key] for key in takewhile(table.__contains__, count(1))]
+    return table if isinstance(table, list) else []

@@ -7,8 +7,8 @@ from functools import partial, reduce
 
 from nnconvert import _limits
 from nnconvert._frontends import tables
-from nnconvert._frontends.outputs import Outputs
 from nnconvert._frontends.torch7.settings import Torch7Settings
+from nnconvert._frontends.walk import Outputs
 from nnconvert._layers import arithmetic, expect, layout, pad
 from nnconvert._layers.arithmetic import Binary
 from nnconvert._layers.size import Dim, larger, sample
