@@ -51,12 +51,9 @@ class Forward(ABC):
     @abstractmethod
     def onnx_model(self, request: OnnxRequest) -> OnnxModel: ...
 
+    @abstractmethod
     def shape_graph(self, inputs: Sequence[InputSpec] | None) -> ShapeGraph:
         """The graph that `shapes` follows."""
-        from nnconvert._forward.from_onnx import follow_shapes
-
-        model = self.onnx_model(OnnxRequest(inputs, verify=False))
-        return follow_shapes(model, [port.shape for port in model.inputs])
 
     def torch_model(self, inputs: Sequence[InputSpec] | None) -> TorchModel | None:
         """The model as torch modules that hooks can watch, if it has such."""

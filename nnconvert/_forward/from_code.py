@@ -7,8 +7,8 @@ from dataclasses import replace
 from nnconvert._errors import UnsupportedError
 from nnconvert._formats.onnx.proto import take_weights
 from nnconvert._forward.architectures import match_architecture
-from nnconvert._forward.forward import DEFAULT_OPSET, Forward, OnnxRequest, TorchModel
-from nnconvert._forward.from_onnx import at_shapes, from_proto
+from nnconvert._forward.forward import DEFAULT_OPSET, Forward, OnnxRequest, ShapeGraph, TorchModel
+from nnconvert._forward.from_onnx import at_shapes, follow_shapes, from_proto
 from nnconvert._forward.onnx_model import BATCH, OnnxModel, axes_text, temporary_file
 from nnconvert._forward.user_model import UserModel
 from nnconvert._forward.verify import verify
@@ -54,6 +54,10 @@ class CodeForward(Forward):
             with suppress(UnsupportedError):  # torch may have baked in a size that it calls dynamic
                 return exported_for(examples)
         return exported_for(examples._replace(has_free_batch=False))
+
+    def shape_graph(self, inputs: Sequence[InputSpec] | None) -> ShapeGraph:
+        model = self.onnx_model(OnnxRequest(inputs, verify=False))
+        return follow_shapes(model, [port.shape for port in model.inputs])
 
     def torch_model(self, inputs: Sequence[InputSpec] | None) -> TorchModel | None:
         if self.has_own_sizes or not has_python_modules(self._module):
