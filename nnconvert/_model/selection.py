@@ -7,11 +7,10 @@ from pathlib import Path
 
 from nnconvert import _limits
 from nnconvert._errors import UnsupportedError, UsageError
-from nnconvert._model.candidates import find_model
+from nnconvert._model.candidates import TensorGroup, find_groups, find_model
 from nnconvert._model.checkpoint import Checkpoint, Contents
 from nnconvert._model.module import Module
 from nnconvert._model.tensor import Tensor
-from nnconvert._model.tensor_groups import TensorGroup, find_groups
 from nnconvert._wording import listing, suggestion
 
 

@@ -11,9 +11,8 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from nnconvert._errors import UnsupportedError
-from nnconvert._model.module import Module, join
+from nnconvert._model.module import SEQUENTIALS, WRAPPERS, Module, join
 from nnconvert._model.record import GlobalName, Record
-from nnconvert._model.sequentials import SEQUENTIALS, WRAPPERS
 from nnconvert._model.tensor import Tensor
 from nnconvert._runtime.old_releases import bring_up_to_date
 from nnconvert._runtime.spec import NN_CLASSES

@@ -5,17 +5,17 @@ from typing import Any
 
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError, damaged
-from nnconvert._formats.bigdl.graph import Edge, Wiring
 from nnconvert._formats.bigdl.java_stream import parse
-from nnconvert._formats.bigdl.modules import BUFFER_NAMES, build_module, in_holding_order, notes_on
-from nnconvert._formats.bigdl.rates import read_rates
+from nnconvert._formats.bigdl.modules import BUFFER_NAMES, Edge, Wiring, build_module, in_holding_order, notes_on
 from nnconvert._formats.parsing.budget import Budget
 from nnconvert._formats.parsing.layer_names import with_gradients
-from nnconvert._model.checkpoint import Contents
+from nnconvert._model.checkpoint import Checkpoint, Contents
 from nnconvert._model.module import Module
+from nnconvert._model.rates import Rates, number
 from nnconvert._model.record import Record
 from nnconvert._model.source import Source
 from nnconvert._model.tensor import Tensor
+from nnconvert._wording import plural
 
 # Scala adds this to a class or a field that it compiles anew for one type of number.
 _SPECIALISED = re.compile(r"\$mc[A-Z]+\$sp$")
@@ -158,3 +158,18 @@ def _plain(value: object, levels: int = 2) -> Any:
     if name.startswith(("scala.Some", "java.lang.")):
         return _plain(fields.get("value", fields.get("x")), levels - 1)
     return found[1] if (found := _DATA_FORMAT.search(name)) else None
+
+
+def read_rates(checkpoint: Checkpoint) -> list[Rates]:
+    """The `scaleW` and `scaleB` of each layer, which only Java streams record."""
+    """Only leaves count: a scale that is set on a container is stored in its leaves."""
+    scales = {
+        name: (number(module.attributes.get("scaleW", 1)), number(module.attributes.get("scaleB", 1)))
+        for name, module in checkpoint.named_modules()
+        if not module.children
+    }
+    scaled = sum(pair != (1, 1) for pair in scales.values())
+    reason = "scaleW and scaleB are 1 in every layer"
+    if scaled:
+        reason = f"scaleW or scaleB is not 1 in {scaled:,} of {plural(len(scales), 'layer')}"
+    return [Rates(scaled > 0, reason, layers=scales)]

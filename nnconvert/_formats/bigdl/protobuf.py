@@ -6,8 +6,7 @@ from typing import Any
 
 from nnconvert import _limits
 from nnconvert._errors import UsageError, damaged, truncated
-from nnconvert._formats.bigdl.graph import Edge, Wiring
-from nnconvert._formats.bigdl.modules import BUFFER_NAMES, build_module, in_holding_order, notes_on
+from nnconvert._formats.bigdl.modules import BUFFER_NAMES, Edge, Wiring, build_module, in_holding_order, notes_on
 from nnconvert._formats.bigdl.weight_file import find_weight_file, open_weight_file
 from nnconvert._formats.parsing.wire import Message, Wire
 from nnconvert._model.checkpoint import Contents

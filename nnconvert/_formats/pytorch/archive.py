@@ -10,9 +10,8 @@ from nnconvert import _limits
 from nnconvert._errors import damaged
 from nnconvert._formats.parsing.deflate import DeflatedStorage
 from nnconvert._formats.parsing.zip_archive import Member, read_zip_range
-from nnconvert._formats.pytorch.legacy import load_from_bytes
+from nnconvert._formats.pytorch.legacy import Stream, load_from_bytes
 from nnconvert._formats.pytorch.objects import Objects
-from nnconvert._formats.pytorch.stream import Stream
 from nnconvert._formats.pytorch.tensors import storage_dtype
 from nnconvert._model.source import Source
 from nnconvert._model.storage import MissingStorage, Storage

@@ -6,7 +6,7 @@ from functools import partial
 from nnconvert._errors import UnreadableError, UnsupportedError, UsageError
 from nnconvert._formats.parsing.zip_archive import read_zip
 from nnconvert._formats.pytorch.archive import MAIN_RECORDS, Archive
-from nnconvert._formats.pytorch.stream import file_stream
+from nnconvert._formats.pytorch.legacy import file_stream
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.record import Record
 from nnconvert._model.source import Source
@@ -82,7 +82,7 @@ def _reader_for(archive: Archive) -> Callable[[Archive], Contents] | None:
 
         return read_exported
     if "model.json" in records and "version" in records:
-        from nnconvert._formats.pytorch.script_json import read_script_json
+        from nnconvert._formats.pytorch.script import read_script_json
 
         return read_script_json
     if "constants.pkl" in records:

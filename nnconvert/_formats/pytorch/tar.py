@@ -4,9 +4,8 @@ import tarfile
 
 from nnconvert import _limits
 from nnconvert._errors import damaged, truncated
-from nnconvert._formats.pytorch.legacy import load_from_bytes
+from nnconvert._formats.pytorch.legacy import Stream, file_stream, load_from_bytes
 from nnconvert._formats.pytorch.objects import Objects
-from nnconvert._formats.pytorch.stream import Stream, file_stream
 from nnconvert._formats.pytorch.tensors import early_tensor, storage_dtype, view
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.source import Source

@@ -1,8 +1,7 @@
 """PyTorch's modules in evaluation mode, as every release since 0.1 stored them."""
 
-from nnconvert._frontends.pytorch.classes import CONTAINERS, LAYERS, SELF_CONTAINED
+from nnconvert._frontends.pytorch.classes import CONTAINERS, LAYERS, SELF_CONTAINED, check_supported
 from nnconvert._frontends.pytorch.settings import PyTorchSettings
-from nnconvert._frontends.pytorch.support import check_supported
 from nnconvert._frontends.walk import Walk
 from nnconvert._layers import expect
 from nnconvert._layers.errors import label

@@ -9,9 +9,8 @@ from nnconvert._errors import UnsupportedError, UsageError, blaming
 from nnconvert._formats.open import Model, PathLike, as_checkpoint
 from nnconvert._formats.write.output import staged_file
 from nnconvert._model.checkpoint import Checkpoint
-from nnconvert._ops.copy.map_file import Entry, entries_of, map_text, read_map
-from nnconvert._ops.copy.output import new_values, weights_format, write_copy
-from nnconvert._ops.copy.overrides import apply_map, set_axes
+from nnconvert._ops.copy.output import Sharing, find_sharing, new_values, weights_format, write_copy
+from nnconvert._ops.copy.overrides import Entry, apply_map, entries_of, map_text, read_map, set_axes
 from nnconvert._ops.copy.plan import Pair, Plan
 from nnconvert._ops.copy.report import (
     Copied,
@@ -22,7 +21,6 @@ from nnconvert._ops.copy.report import (
     plan_notes,
     surroundings_notes,
 )
-from nnconvert._ops.copy.sharing import Sharing, find_sharing
 from nnconvert._progress import Progress
 from nnconvert._weights.overflows import Overflows
 from nnconvert._weights.pairing.layers import grouped, layer_name

@@ -7,8 +7,7 @@ from nnconvert._model.names import in_model_order, without_wrappers
 from nnconvert._model.tensor import Shape, find_ties
 from nnconvert._weights.pairing.layers import ROLES, LayerWeights, grouped, layers_of
 from nnconvert._weights.pairing.names import comparable_names, renumbered
-from nnconvert._weights.pairing.numbering import is_reordered
-from nnconvert._weights.pairing.structure import MOST_CANDIDATES, match_layers, nearest_candidates
+from nnconvert._weights.pairing.structure import MOST_CANDIDATES, is_reordered, match_layers, nearest_candidates
 from nnconvert._weights.pairing.weights import Weight, shape_misfit
 
 # In trials, different networks shared up to a third of their layers by chance, and true pairs over 80%.

@@ -9,8 +9,8 @@ from nnconvert._errors import UsageError
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.module import join
 from nnconvert._model.selection import select
+from nnconvert._ops.copy.output import overlapping
 from nnconvert._ops.copy.plan import Plan
-from nnconvert._ops.copy.sharing import overlapping
 from nnconvert._wording import listing, shape_text
 
 _FOLLOWS_THE_WEIGHTS = re.compile(r"opt|ema|swa|av(era)?g|shadow|momentum|state", re.IGNORECASE)
