@@ -4,6 +4,9 @@ import pytest
 import torch
 from torch import nn
 
+import nnconvert
+from tests.cases import Case
+
 
 @pytest.fixture
 def twins(cli):
@@ -136,3 +139,15 @@ def test_a_folded_line_never_hides_a_reordering(cli):
     assert "de*_layer <- up*_layer" in cli("copy", "up.pth", "dst.pth", "-o", "a.pth").out
     assert cli("copy", "down.pth", "dst.pth", "-o", "b.pth").code == 2
     assert "de1_layer <- up3_layer" in cli("copy", "down.pth", "dst.pth", "--by", "position", "-o", "b.pth").out
+
+
+@pytest.mark.parametrize(("name", "out"), [("torch-0-1-9-seq-mlp", "out.pt"), ("dcp-two-ranks-columns", "out.pth")])
+def test_a_pytorch_dst_that_cannot_be_patched_gives_just_the_weights(cli, name, out):
+    dst = str(Case(f"pytorch/{name}").file)
+    shapes = {name: tensor.shape for name, tensor in nnconvert.open(dst).tensors.items()}
+    state = {name: torch.full(shape, float(number)) for number, (name, shape) in enumerate(shapes.items())}
+    torch.save(state, "src.pth")
+    code, _, err = cli("copy", "src.pth", dst, "-o", out)
+    assert code == 0
+    assert "holds just the weights" in err
+    torch.testing.assert_close(torch.load(out), state, check_dtype=False, rtol=0, atol=0)
