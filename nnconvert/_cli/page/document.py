@@ -12,8 +12,7 @@ import jinja2
 from markupsafe import Markup
 
 from nnconvert import __version__
-from nnconvert._cli.page.charts import BAR_HEIGHT, BINS, depth_chart, histogram, loss_curves
-from nnconvert._cli.page.filters import first_filters
+from nnconvert._cli.page.charts import BAR_HEIGHT, BINS, depth_chart, first_filters, histogram, loss_curves
 from nnconvert._formats.write.output import staged_file
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.names import naturally_sorted

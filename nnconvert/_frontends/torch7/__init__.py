@@ -1,7 +1,7 @@
 """Torch7's classes, as they run in evaluation mode. A class that no table here names is refused."""
 
 from nnconvert._frontends.kernels import stored_layouts as stored_layouts
-from nnconvert._frontends.torch7 import containers, norms, pointwise, resampling, shaping, windows
+from nnconvert._frontends.torch7 import containers, norms, pointwise, shaping, windows
 from nnconvert._frontends.torch7.settings import Torch7Settings
 from nnconvert._frontends.walk import Walk
 from nnconvert._layers import expect
@@ -10,7 +10,7 @@ from nnconvert._layers.value import Data
 from nnconvert._model.module import Module, join
 
 # One tensor to one tensor, which the layer computes into a buffer of its own or else in place.
-_LAYERS = pointwise.LAYERS | norms.LAYERS | resampling.LAYERS | shaping.LAYERS | windows.LAYERS
+_LAYERS = pointwise.LAYERS | norms.LAYERS | shaping.LAYERS | windows.LAYERS
 CLASS_NAMES = frozenset(_LAYERS | shaping.VIEWS | containers.CONTAINERS)
 LAYER_ROLES = {"LookupTable": "embedding"}
 # These only hand on what they or their children were given.

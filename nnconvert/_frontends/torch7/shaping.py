@@ -1,4 +1,4 @@
-"""Layers that reshape, cut, pad or reduce a tensor. Those in VIEWS pass on the memory of their input."""
+"""Layers that reshape, cut, pad, resample or reduce a tensor. Those in VIEWS pass on the memory of their input."""
 
 import math
 from collections.abc import Sequence
@@ -6,11 +6,38 @@ from dataclasses import replace
 from functools import partial
 
 from nnconvert._frontends.torch7.settings import Rule, Torch7Settings, is_integer
-from nnconvert._layers import arithmetic, expect, layout, pad
+from nnconvert._layers import adaptive, arithmetic, expect, layout, pad, patches, resize
 from nnconvert._layers.arithmetic import Reduction
 from nnconvert._layers.errors import label
 from nnconvert._layers.size import Dim, known, product, sample
 from nnconvert._layers.value import Value
+
+
+def _adaptive_pooling(layer: Torch7Settings, x: Value, maximum: bool) -> Value:
+    return adaptive.adaptive_pool(layer.b, x, (layer.count("H"), layer.count("W")), maximum=maximum)
+
+
+def _nearest(layer: Torch7Settings, x: Value) -> Value:
+    return resize.resize_by(layer.b, x, [layer.count("scale_factor")] * 2, "nearest")
+
+
+def _bilinear(layer: Torch7Settings, x: Value) -> Value:
+    if layer.has("scale_factor"):
+        return resize.resize_by(layer.b, x, [layer.count("scale_factor")] * 2, "linear", align_corners=True)
+    return resize.resize_to(layer.b, x, (layer.count("oheight"), layer.count("owidth")), "linear", align_corners=True)
+
+
+def _on_images(rule: Rule, layer: Torch7Settings, x: Value) -> Value:
+    return layout.batched(layer.b, x, 4, partial(rule, layer))
+
+
+_ON_IMAGES: dict[str, Rule] = {
+    "nn.SpatialAdaptiveMaxPooling": partial(_adaptive_pooling, maximum=True),
+    "nn.SpatialAdaptiveAveragePooling": partial(_adaptive_pooling, maximum=False),
+    "nn.SpatialUpSamplingNearest": _nearest,
+    "nn.SpatialUpSamplingBilinear": _bilinear,
+    "nn.PixelShuffle": lambda layer, x: patches.pixel_shuffle(layer.b, x, layer.count("upscaleFactor")),
+}
 
 
 def _viewed(layer: Torch7Settings, x: Value, shape: Sequence[Dim]) -> Value:
@@ -155,6 +182,7 @@ VIEWS: dict[str, Rule] = {
     "nn.TotalVariation": lambda layer, x: x,
 }
 LAYERS: dict[str, Rule] = {
+    **{name: partial(_on_images, rule) for name, rule in _ON_IMAGES.items()},
     "nn.Transpose": _transpose,
     "nn.Narrow": _narrow,
     "nn.Select": _select,
