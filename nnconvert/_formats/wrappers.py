@@ -21,12 +21,14 @@ from nnconvert._wording import listing
 _COMPRESSIONS = {"gzip": rb"\x1f\x8b\x08", "bz2": rb"BZh[1-9]1AY", "lzma": rb"\xfd7zXZ\0"}
 
 
-class _Unpacked(Source):
+class Unpacked(Source):
+    """A temporary file of `chunks`, which were inside `wrapper`."""
+
     def __init__(self, chunks: Iterable[Bytes], wrapper: Source) -> None:
         import tempfile
 
-        self.depth: int = wrapper.depth + 1 if isinstance(wrapper, _Unpacked) else 1
-        self.packed_size: int = wrapper.packed_size if isinstance(wrapper, _Unpacked) else wrapper.size
+        self.depth: int = wrapper.depth + 1 if isinstance(wrapper, Unpacked) else 1
+        self.packed_size: int = wrapper.packed_size if isinstance(wrapper, Unpacked) else wrapper.size
         _limits.WRAPPERS.check(self.depth)
         try:
             descriptor, name = tempfile.mkstemp(prefix="nnconvert-")
@@ -47,7 +49,7 @@ def matches(source: Source) -> bool:
 
 
 def read(source: Source, read_file: ReadFile) -> Contents:
-    unpacked = _Unpacked(_model_bytes(source), source)
+    unpacked = Unpacked(_model_bytes(source), source)
     contents = read_file(unpacked, FORMATS)
     contents.files[0], contents.unpacked = source.shown_as, contents.unpacked or unpacked
     return contents

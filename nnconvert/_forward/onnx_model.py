@@ -72,10 +72,11 @@ def temporary_file(model: OnnxModel) -> Iterator[Path]:
 
 def extra_outputs(model: OnnxModel) -> bytes:
     """What to append to the written file, to make every step's values outputs as well."""
-    from nnconvert._formats.write.onnx import expose
+    from nnconvert._formats.write.onnx import expose, unwritten_nodes
 
     outputs = {port.name for port in model.outputs}
-    return expose(dict.fromkeys(value for values in model.steps.values() for value in values if value not in outputs))
+    inner = dict.fromkeys(value for values in model.steps.values() for value in values if value not in outputs)
+    return (unwritten_nodes(model.graph) if model.graph else b"") + expose(inner)
 
 
 def check_fit(ports: Sequence[Port], shapes: Sequence[Shape], giver: str) -> None:

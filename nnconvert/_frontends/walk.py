@@ -16,6 +16,7 @@ Frameworks whose layers work in place use `walk.memory` and `walk.outputs`. `fac
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from nnconvert import _limits
 from nnconvert._layers import expect
@@ -54,6 +55,8 @@ class Outputs:
 class Walk:
     def __init__(self, b: Builder, lower_module: Callable[["Walk", Module, Data], Data]) -> None:
         self.b = b
+        self.top = b.place.module
+        self.arguments: Any = None  # those of the call that has just begun, where a graph stores more than its tensors
         self.memory = Memory(b)
         self.outputs = Outputs(b, self.memory)
         self.runs: list[PendingLayer] = []
@@ -62,7 +65,7 @@ class Walk:
         self._lower_module = lower_module
         self._visits = self._depth = self._ports = 0
 
-    def run(self, step: str, module: Module, data: Data) -> Data:
+    def run(self, step: str, module: Module, data: Data, arguments: Any = None) -> Data:
         """Runs `module`, which is called `step` within the module now running."""
         self._visits += 1
         self._depth += 1
@@ -70,7 +73,7 @@ class Walk:
         _limits.TREE_DEPTH.check(self._depth)
         outer, visits, recorded = self.b.place, self._visits, len(self.runs)
         self.b.place = Place(join(outer.name, step), module)
-        data = self.memory.current(data)
+        data, self.arguments = self.memory.current(data), arguments
         result = self.memory.current(self._lower_module(self, module, data))
         if self._visits == visits and len(self.runs) == recorded:
             self.record(data, result)

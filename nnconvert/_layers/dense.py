@@ -27,6 +27,16 @@ def linear(b: Builder, x: Value, weight: Tensor, bias: Tensor | None, prefix: st
     return b.emit("Add", y, offset) if offset else y
 
 
+def project(b: Builder, x: Value, kernel: Tensor, bias: Tensor | None, prefix: str = "") -> Value:
+    """As `linear`, for a `kernel` that is stored as [in, out]."""
+    inputs, outputs = matrix_shape(b, kernel, f"{prefix}kernel")
+    expect.size(b, x, -1, inputs)
+    shape = (*x.shape[:-1], outputs)
+    b.multiply_adds += sample(product(shape)) * inputs
+    y = b.emit("MatMul", x, b.weight(kernel, f"{prefix}kernel"), shape=shape)
+    return arithmetic.add(b, y, b.weight(bias, f"{prefix}bias")) if bias else y
+
+
 def lookup(
     b: Builder, x: Value, weight: Tensor, first_index: int = 0, max_norm: float | None = None, norm_type: float = 2
 ) -> Value:

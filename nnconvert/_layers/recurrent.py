@@ -1,4 +1,4 @@
-"""Recurrent layers that start from a zero state."""
+"""Recurrent layers, as ONNX's own operators."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -31,15 +31,27 @@ class Direction(NamedTuple):
     projection: Tensor | None = None
 
 
-def recur(b: Builder, x: Value, kind: Kind, directions: Sequence[Direction], suffix: str = "") -> list[Value]:
+class Variant(NamedTuple):
+    """How a layer of one direction differs from PyTorch's, which starts from zeros and reads every step."""
+
+    gates: list[int]  # for each of ONNX's gates, its place in the stored order
+    options: dict[str, Any]  # the operator's attributes
+    states: list[Value]  # to start from, each [batch, size]
+    lengths: Value | None  # of each sample, in int32
+
+
+def recur(
+    b: Builder, x: Value, kind: Kind, directions: Sequence[Direction], suffix: str = "", variant: Variant | None = None
+) -> list[Value]:
     """One layer over [steps, batch, features]. Gives all outputs, then each last state as [directions, batch, size]."""
     op, gates = _OPERATORS[kind]
+    gates, options, starts, lengths = variant or Variant(gates, {}, [], None)
     hidden, inputs, width = _check(b, directions, len(gates))
     expect.size(b, x, 2, inputs)
     steps, batch, count = *x.shape[:2], len(directions)
 
     def stacked(tensors: Sequence[Tensor], role: str, shape: Shape, order: Sequence[int] = gates) -> Value:
-        parts = [_gate(tensor, gate, len(order)) for tensor in tensors for gate in order]
+        parts = [gate(tensor, index, len(order)) for tensor in tensors for index in order]
         whole = Tensor.computed(parts[0].dtype, shape, lambda: chain.from_iterable(part.chunks() for part in parts))
         return b.weight(whole, role + suffix)
 
@@ -54,7 +66,8 @@ def recur(b: Builder, x: Value, kind: Kind, directions: Sequence[Direction], suf
         from_state = b.emit("MatMul", from_state, projection, shape=(count, rows, hidden))
     states = [(b.dtype, (count, batch, hidden))] * (2 if op == "LSTM" else 1)
     results = [(b.dtype, (steps, count, batch, hidden)), *states]
-    values = b.emit_several(op, x, from_input, from_state, bias, results=results, **_options(kind, hidden, count))
+    operands = x, from_input, from_state, bias, lengths, *(layout.unsqueeze(b, start, 0) for start in starts)
+    values = b.emit_several(op, *operands, results=results, **_options(kind, hidden, count) | options)
     if projection:
         matrix = layout.swap_axes(b, projection, 1, 2)
         values[:2] = [b.emit("MatMul", value, matrix, shape=(*value.shape[:-1], width)) for value in values[:2]]
@@ -89,7 +102,8 @@ def _check(b: Builder, directions: Sequence[Direction], gates: int) -> tuple[int
     return hidden, inputs, width
 
 
-def _gate(tensor: Tensor, index: int, gates: int) -> Tensor:
+def gate(tensor: Tensor, index: int, gates: int) -> Tensor:
+    """One of the equal parts of its first axis."""
     rows, strides = tensor.shape[0] // gates, tensor.element_strides
     return replace(
         tensor, shape=(rows, *tensor.shape[1:]), offset=tensor.offset + index * rows * strides[0], strides=strides

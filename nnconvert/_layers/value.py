@@ -20,6 +20,8 @@ class Value:
     name: str
     element: Element
     shape: Dims
+    channels_first: "Value | None" = None  # the same values in that order: see channels_last.py
+    mask: "Value | None" = None  # 1 for each step that counts, where a framework sends that along unseen
 
     @property
     def rank(self) -> int:

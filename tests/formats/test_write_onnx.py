@@ -72,6 +72,18 @@ def test_past_the_limit_large_weights_go_beside_the_model_on_pages(tmp_path, mon
     np.testing.assert_allclose(Session(tmp_path / "m.onnx").run([X])[0], 7 - X @ WEIGHT, atol=1e-5)
 
 
+def test_nodes_that_no_output_needs_are_written_only_when_exposed(tmp_path):
+    path, built = tmp_path / "m.onnx", graph()
+    built.nodes.insert(1, Node("Mul", ("product", "two"), ("doubled",), {}, "fc"))
+    built.constants["two"] = from_array(np.float32([2]))
+    writer.write_onnx(path, built)
+    written = onnx.load(path).graph
+    assert "Mul" not in [node.op_type for node in written.node]
+    assert "two" not in [tensor.name for tensor in written.initializer]
+    path.write_bytes(path.read_bytes() + writer.unwritten_nodes(built) + writer.expose(["doubled"]))
+    np.testing.assert_allclose(Session(path).run([X])[1], 2 * X @ WEIGHT, rtol=1e-5, atol=1e-5)
+
+
 def test_appended_bytes_expose_an_inner_value(tmp_path):
     path = tmp_path / "m.onnx"
     writer.write_onnx(path, graph())

@@ -1,7 +1,7 @@
 """Writes ONNX with the weights streamed. The onnx library holds five copies of them, and takes 0.25 s to import."""
 
 import struct
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from ctypes import c_float
 from itertools import starmap
 from pathlib import Path
@@ -33,10 +33,38 @@ def write_onnx(path: Path, graph: Graph, track: Track = iter) -> None:
     model = _field(pb.Model.IR_VERSION, ir_version(graph.opset))
     model += _field(pb.Model.PRODUCER, "nnconvert") + _field(pb.Model.PRODUCER_VERSION, __version__)
     model += _field(pb.Model.OPSETS, _field(pb.Opset.DOMAIN, "") + _field(pb.Opset.VERSION, graph.opset))
-    structure = _fields(pb.Graph.NODES, map(_node, graph.nodes, node_names(graph))) + _field(pb.Graph.NAME, "model")
+    needed = _needed_values(graph)
+    structure = _nodes(graph, lambda node: not needed.isdisjoint(node.outputs)) + _field(pb.Graph.NAME, "model")
     structure += _fields(pb.Graph.INPUTS, map(_port, graph.inputs))
     structure += _fields(pb.Graph.OUTPUTS, map(_port, graph.outputs))
-    write_with_weights(path, model, structure, graph.constants, track)
+    constants = {name: tensor for name, tensor in graph.constants.items() if name in needed}
+    write_with_weights(path, model, structure, constants, track)
+
+
+def unwritten_nodes(graph: Graph) -> bytes:
+    """Bytes that, appended to the file, add the nodes that were left out since they only show a layer's values."""
+    needed = _needed_values(graph)
+    constants = (
+        _tensor_head(name, tensor) + _field(pb.Tensor.RAW_DATA, bytes(tensor.read()))
+        for name, tensor in graph.constants.items()
+        if name not in needed
+    )
+    nodes = _nodes(graph, lambda node: needed.isdisjoint(node.outputs))
+    return _field(pb.Model.GRAPH, nodes + _fields(pb.Graph.INITIALIZERS, constants))
+
+
+def _needed_values(graph: Graph) -> set[str]:
+    """The outputs, and all that they are computed from."""
+    needed = {port.name for port in graph.outputs}
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(filter(None, node.inputs))
+    return needed
+
+
+def _nodes(graph: Graph, is_wanted: Callable[[Node], bool]) -> bytes:
+    named = zip(graph.nodes, node_names(graph), strict=True)
+    return _fields(pb.Graph.NODES, (_node(node, name) for node, name in named if is_wanted(node)))
 
 
 def write_with_weights(path: Path, model: bytes, graph: bytes, weights: Mapping[str, Tensor], track: Track) -> None:

@@ -72,7 +72,7 @@ def _sources_of_products(path: Path) -> dict[str, str]:
             constants.update(node.output)
         elif node.op_type in _PRODUCTS and varying == node.input[:1]:
             sources[node.output[0]] = varying[0]
-        elif node.op_type == "Add" and len(varying) == 1 and varying[0] in sources:
+        elif node.op_type in ("Add", "Transpose") and len(varying) == 1 and varying[0] in sources:
             sources[node.output[0]] = sources[varying[0]]
     return sources
 
