@@ -10,12 +10,13 @@ from nnconvert._frontends.walk import Walk
 from nnconvert._layers.assemble import assemble
 from nnconvert._layers.builder import Builder
 from nnconvert._layers.errors import NeedsCodeError
-from nnconvert._layers.value import Data
+from nnconvert._layers.value import Data, Value
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import FLOAT32, DType
 from nnconvert._model.graph import Graph
-from nnconvert._model.module import Module
+from nnconvert._model.module import DeclaredInput, Module
 from nnconvert._model.tensor import Shape
+from nnconvert._wording import listing, plural
 
 _FRAMEWORKS = ("pytorch", "torch7", "bigdl")
 _WITHOUT_LAYERS = {
@@ -42,11 +43,21 @@ def lower(checkpoint: Checkpoint, input_shapes: Sequence[Shape], *, opset: int =
         check_supported(root)
         b = Builder(root, opset, dtype)
         walk = Walk(b, _frontend(root.framework).lower_module)
-        inputs = tuple(b.add_input(tuple(shape)) for shape in input_shapes)
+        inputs = _add_inputs(b, root.inputs, input_shapes)
+        b.name_outputs(root.output_names)
         outputs = walk.values(walk.run("", root, inputs[0] if len(inputs) == 1 else inputs))
         if not outputs:
             raise b.unsupported("it gives no output")
         return assemble(b, outputs, walk.runs)
+
+
+def _add_inputs(b: Builder, declared: Sequence[DeclaredInput], shapes: Sequence[Shape]) -> tuple[Value, ...]:
+    if not declared:
+        return tuple(b.add_input(tuple(shape)) for shape in shapes)
+    if len(shapes) != len(declared):
+        names = listing([each.name for each in declared])
+        raise b.misfit(None, f"takes {plural(len(declared), 'input')} ({names}), but gets {len(shapes)}")
+    return tuple(b.add_input(tuple(shape), each.name, each.dtype) for each, shape in zip(declared, shapes, strict=True))
 
 
 def check_supported(module: Module, name: str = "") -> None:

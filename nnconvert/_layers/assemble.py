@@ -21,7 +21,9 @@ class PendingLayer(NamedTuple):
 
 
 def assemble(b: Builder, outputs: Sequence[Value], runs: Sequence[PendingLayer]) -> Graph:
-    names = _name_outputs(b, outputs)
+    is_named = len(b.output_names) == len(outputs)
+    output_names = b.output_names if is_named else [f"output{index}" for index in range(len(outputs))]
+    names = _name_outputs(b, outputs, output_names)
     symbols = _symbols(b.inputs)
 
     def declared(dim: Dim) -> int | str | None:
@@ -38,7 +40,7 @@ def assemble(b: Builder, outputs: Sequence[Value], runs: Sequence[PendingLayer])
         Layer(*run.place, tuple(map(port, run.inputs)), tuple(map(port, run.outputs)), run.multiply_adds, run.window)
         for run in runs
     ]
-    results = [port(value, f"output{index}") for index, value in enumerate(outputs)]
+    results = list(map(port, outputs, output_names))
     nodes = [_renamed(node, names) for node in _fold_fixed_sizes(b)]
     needed = {port.name for ports in (results, *(layer.outputs for layer in layers)) for port in ports}
     nodes = _needed_nodes(nodes, needed)
@@ -47,14 +49,14 @@ def assemble(b: Builder, outputs: Sequence[Value], runs: Sequence[PendingLayer])
     return Graph(b.opset, [port(value) for value in b.inputs], results, nodes, constants, layers, b.notes, shapes)
 
 
-def _name_outputs(b: Builder, outputs: Sequence[Value]) -> dict[str, str]:
+def _name_outputs(b: Builder, outputs: Sequence[Value], output_names: Sequence[str]) -> dict[str, str]:
     """New names for the values that become outputs. One that cannot be renamed is copied."""
     computed = {name for node in b.nodes for name in node.outputs}
     names: dict[str, str] = {}
-    for index, value in enumerate(outputs):
+    for value, output_name in zip(outputs, output_names, strict=True):
         if value.name in names or value.name not in computed:
             value = b.emit("Identity", value)
-        names[value.name] = f"output{index}"
+        names[value.name] = output_name
     return names
 
 

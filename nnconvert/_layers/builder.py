@@ -44,6 +44,7 @@ class Builder:
         self.window: Window | None = None
         self.layers_passed = 0
         self.inputs: list[Value] = []
+        self.output_names: list[str] = []  # by default output0..
         self.nodes: list[Node] = []
         self.constants: dict[str, Tensor] = {}
         self.shapes: dict[str, Shape] = {}
@@ -52,15 +53,19 @@ class Builder:
         self._names: dict[str, int] = {}
         self._constant_values: dict[Hashable, tuple[Value, Tensor]] = {}
 
-    def add_input(self, shape: Shape) -> Value:
+    def add_input(self, shape: Shape, name: str | None = None, dtype: DType | None = None) -> Value:
         """Every axis starts out free. Inputs whose first axes are equally long share that one, as their batch."""
         index = len(self.inputs)
         axes = [InputAxis(index, axis, size) for axis, size in enumerate(shape)]
         dims: list[Dim] = [Size(axis.size, frozenset({axis}), input_axis=axis) for axis in axes]
         if self.inputs and shape and samples(self.inputs[0].shape[:1]) == shape[:1]:
             dims[0] = self.inputs[0].shape[0]
-        self.inputs.append(self._new_value(f"input{index}", Element(None), dims))
+        self.inputs.append(self._new_value(name or f"input{index}", Element(dtype), dims))
         return self.inputs[-1]
+
+    def name_outputs(self, names: Sequence[str]) -> None:
+        """Keeps these names free for the outputs. One that an input or an earlier output has gets a number."""
+        self.output_names = [self._unique(name or "output") for name in names]
 
     def emit(
         self,
@@ -230,7 +235,7 @@ class Builder:
 
     def _describe(self, axis: InputAxis) -> str:
         name = f"the {axis.role}" if axis.role else f"axis {axis.axis}"
-        return name if axis.role and len(self.inputs) == 1 else f"{name} of input{axis.input}"
+        return name if axis.role and len(self.inputs) == 1 else f"{name} of {self.inputs[axis.input].name}"
 
 
 def _lazy_cast(tensor: Tensor, dtype: DType) -> Tensor:

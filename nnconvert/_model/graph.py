@@ -50,7 +50,7 @@ class Layer:
 
 @dataclass
 class Graph:
-    """Inputs are named input0.., outputs output0..; nodes and layers are in the order in which they run."""
+    """Ports have the file's names, or else input0.. and output0.. Nodes and layers are in running order."""
 
     opset: int
     inputs: list[Port]

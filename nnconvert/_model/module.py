@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from nnconvert import _limits
+from nnconvert._model.dtype import DType
 from nnconvert._model.tensor import Tensor
 
 Framework = Literal["pytorch", "torchscript", "torch7", "bigdl", "onnx"]
@@ -17,6 +18,14 @@ class Step(NamedTuple):
     child: str | None  # the child to run; None passes the value on
     inputs: tuple[int, ...]  # earlier steps; -1 is the container's own input
     pick: int | None = None  # an item of the incoming table, from 0, taken before the child runs
+
+
+class DeclaredInput(NamedTuple):
+    """An input of a model, as far as its file states it."""
+
+    name: str
+    shape: tuple[int | None, ...] | None = None  # with the batch axis; None for a size, or a rank, that is left open
+    dtype: DType | None = None  # only for integers or booleans: floats come in the type that the graph computes in
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -32,6 +41,8 @@ class Module:
     attributes: dict[str, Any] = field(default_factory=dict)  # all else that was stored, records and hooks included
     steps: tuple[Step, ...] | None = None  # a graph container's dataflow, in order; the last step is its output
     source: str | None = None  # the text of its class, where the file holds it
+    inputs: tuple[DeclaredInput, ...] = ()  # where the file names the inputs of this module as a whole model
+    output_names: tuple[str, ...] = ()  # likewise, with tables flattened
 
     def __repr__(self) -> str:
         return f"Module({self.class_name or '?'}, {len(self.children)} children)"

@@ -1,11 +1,11 @@
-"""Lowers a model at the input shapes that were typed, or at ones worked out from its layers."""
+"""Lowers a model at the input shapes that were typed or declared, or at ones worked out from its layers."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from nnconvert._errors import UsageError, blaming
 from nnconvert._frontends.input_shape.fitting import fitting_sizes, fitting_text
-from nnconvert._frontends.input_shape.guess import attempt, guess
+from nnconvert._frontends.input_shape.guess import attempt, declared_shapes, guess, guess_declared
 from nnconvert._frontends.input_shape.hints import cached_shapes
 from nnconvert._frontends.input_shape.probing import Lowering, shapes_of
 from nnconvert._frontends.lower import lower
@@ -24,6 +24,9 @@ def lower_with_guess(
     """A guess is said to be one in the graph's notes. A misfit names its layer, and a shape that would fit."""
     lowering = partial(lower, checkpoint, opset=opset, dtype=dtype)
     with blaming(checkpoint.path):
+        if declared := checkpoint.module.inputs:
+            shapes = input_shapes or declared_shapes(declared)
+            return lower_or_guess(lowering, shapes, lambda: guess_declared(lowering, declared))
         graph = lower_or_guess(lowering, input_shapes, lambda: guess(lowering, cached_shapes(checkpoint)))
     batched = None if _has_batch(graph) else _with_batch(lowering, shapes_of(graph))
     if batched and _has_batch(batched):

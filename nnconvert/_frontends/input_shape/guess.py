@@ -8,9 +8,11 @@ from nnconvert._frontends.input_shape.search import TRIAL_BATCH, USUAL_SIZES, fi
 from nnconvert._layers.errors import ShapeError, Wanted
 from nnconvert._layers.receptive_field import trace
 from nnconvert._model.graph import Graph, Port
+from nnconvert._model.module import DeclaredInput
 from nnconvert._model.tensor import Shape
 
 _USUAL_CHANNELS = 3
+_AN_IMAGE = (None, _USUAL_CHANNELS, None, None)
 _SMALLEST_IMAGE = 8
 # VGG-16's largest layer has 3 million values. A model that enlarges its input gets a smaller one.
 _MOST_VALUES_IN_A_LAYER = 1 << 23
@@ -27,13 +29,27 @@ def guess(lowering: Lowering, hints: Sequence[Shapes] = ()) -> Graph | None:
 
 def guess_free_axes(lowering: Lowering, declared: Sequence[Port]) -> Graph | None:
     """The graph at shapes that fit, for a model that states its inputs' ranks and some of their sizes."""
-
-    def filled(port: Port) -> Shape:
-        usual = (1, *[USUAL_SIZES.get(len(port.axes), 1)] * len(port.axes))
-        return tuple(axis if isinstance(axis, int) else size for axis, size in zip(port.axes, usual, strict=False))
-
-    shapes = find_shapes(lowering, tuple(map(filled, declared)))
+    shapes = find_shapes(lowering, tuple(_filled(port.axes) for port in declared))
     return lowering(shapes) if shapes else None
+
+
+def declared_shapes(declared: Sequence[DeclaredInput]) -> Shapes | None:
+    """The shapes that a file states in full, but for the batch, which is then 1."""
+    if any(each.shape is None or None in each.shape[1:] for each in declared):
+        return None
+    return tuple(_filled(each.shape or ()) for each in declared)
+
+
+def guess_declared(lowering: Lowering, declared: Sequence[DeclaredInput]) -> Graph | None:
+    """The graph at shapes that fit, for stored layers whose file states no more than a part of them."""
+    start = tuple(_filled(_AN_IMAGE if each.shape is None else each.shape) for each in declared)
+    shapes = find_shapes(lowering, start)
+    return lowering(shapes) if shapes else None
+
+
+def _filled(axes: Sequence[int | str | None]) -> Shape:
+    usual = (1, *[USUAL_SIZES.get(len(axes), 1)] * len(axes))
+    return tuple(axis if isinstance(axis, int) else size for axis, size in zip(axes, usual, strict=False))
 
 
 def attempt(lowering: Lowering, shapes: Shapes) -> Graph | None:
