@@ -29,6 +29,8 @@ NAME_CHARACTERS = Limit(200_000_000, "characters in the names of all nested valu
 KEY_PARTS = Limit(64, "parts in one dictionary key")
 RANK = Limit(32, "axes in one tensor")
 HEADER_BYTES = Limit(100_000_000, "bytes in a header or index")
+# ResNet-1001 as a prototxt has 600 kB.
+GRAPH_TEXT_BYTES = Limit(10_000_000, "bytes in a prototxt or cfg")
 # Zero strides, sparse layouts and ties let a few bytes declare huge tensors.
 EXPANDED_BYTES = Limit(16 << 30, "bytes declared by tensors beyond those that they store")
 # Structure is inflated into memory; tensor data is streamed and needs no such limit.

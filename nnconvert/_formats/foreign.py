@@ -18,7 +18,6 @@ _TEXT_START = rb"(?:\xef\xbb\xbf)?\s*"
 _LENGTH = rb"[\x80-\xff]{0,4}[\0-\x7f]"  # of a protobuf field
 _HTML_TAGS = rb"!doctype|!--|html|head|body|meta|link|script|style|title|center|h1|div|p>|pre>|a href"
 _TENSORFLOW_NODES = rb"\x0bPlaceholder|\x05Const|\x04NoOp|\x0bVarHandleOp|\nVariableV2"
-_CAFFE_LAYERS = rb"\x0bConvolution|\x0cInnerProduct|\x05Input|\x04Data"
 _SEARCHED_BYTES = 1 << 14
 
 # The first pattern that fits the start of the file decides.
@@ -38,7 +37,6 @@ _OTHER_FILES = (
     (rb"\x08\x01\x12%b\n%b[\n\x12\x22]" % (_LENGTH, _LENGTH), "a TensorFlow SavedModel", _TENSORFLOW),
     (rb"\n%b\n.{1,200}?\x12(%b)" % (_LENGTH, _TENSORFLOW_NODES), "a TensorFlow graph", _TENSORFLOW),
     (rb"\n.{1,60}_tf_keras_", "the metadata of a Keras model", _TENSORFLOW),
-    (rb"\n.{0,400}\x12(%b)" % _CAFFE_LAYERS, "a Caffe model", "Convert it to ONNX first."),
     (rb"[\x81-\x8f][\xa1-\xbf].{0,400}\xa8?b?float(16|32|64)[\xc4-\xc6]", "Flax weights in msgpack", _SAFETENSORS),
     (rb"\x12\x01\0{14}", "an MXNet parameter file", _SAFETENSORS),
     (rb'model_checkpoint_path: "', "part of a TensorFlow checkpoint", _TENSORFLOW),

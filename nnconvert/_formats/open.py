@@ -20,15 +20,17 @@ def open_checkpoint(
     module: str | None = None,
     match: str | None = None,
     weights: PathLike | None = None,
+    graph: PathLike | None = None,
 ) -> Checkpoint:
     """Reads the structure of a model file or folder. It reads no weights and runs none of the file's code.
 
     By default it takes the model's weights out of a training checkpoint; `key` picks others, and `all_tensors` takes
     every tensor under its full path. `module` narrows to a sub-module and `match` to the tensors that fit a glob.
-    `weights` is a BigDL model's separate weight file.
+    Of a model in two files, `weights` or `graph` names the one that `path` is not, unless it lies beside it.
     """
     path = Path(path)
-    contents = read_contents(path, weights=None if weights is None else Path(weights))
+    companions = {"weights": weights, "graph": graph}
+    contents = read_contents(path, **{flag: Path(file) for flag, file in companions.items() if file is not None})
     with blaming(path):
         return narrow(select(path, contents, key, all_tensors), module, match)
 

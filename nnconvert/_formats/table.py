@@ -17,7 +17,7 @@ from nnconvert._model.source import Source
 # "none": `matches` can only guess, so it is asked last, once `foreign` has turned away what is no model.
 Sign = Literal["magic", "container", "none"]
 # What each flag that names a second file calls it.
-COMPANIONS = {"weights": "weight file"}
+COMPANIONS = {"weights": "weight file", "graph": "graph"}
 
 
 class Format(NamedTuple):
@@ -37,6 +37,8 @@ FORMATS = (
     Format("GGUF", "gguf", "magic", (".gguf",)),
     Format("Torch7", "torch7", "none", (".t7", ".net")),
     Format("BigDL", "bigdl", "none", (".model", ".bigdl"), companions=("weights",)),
+    Format("Caffe", "caffe", "magic", (".caffemodel",), companions=("weights", "graph")),
+    Format("Darknet", "darknet", "magic", (".weights",), companions=("weights", "graph")),
     Format("archive", "wrappers", "container"),
     Format("shard index", "shards", "container", (".index.json",)),
 )

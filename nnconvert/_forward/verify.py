@@ -106,7 +106,7 @@ def _check_layers(graph: Graph, found: dict[str, list[Array]], notes: list[str])
     not_finite = []
     for layer, arrays in zip(graph.layers, found.values(), strict=True):
         for port, array in zip(layer.outputs, arrays, strict=True):
-            _require_shape(f"layer {layer.name} ({layer.module.type})", port.shape, array)
+            _require_shape(f"layer {layer.name} ({layer.module.type})", port.certain_shape, array)
             if not np.isfinite(array).all():
                 not_finite.append(layer.name)
     if not_finite:

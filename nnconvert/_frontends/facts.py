@@ -2,15 +2,29 @@
 
 stored_layouts(root) -> dict[str, Layout]   by dotted name, each tensor that is stored otherwise than in torch.nn
 TORCH_NAMES: dict[str, str]                 torch.nn's name for a layer's tensor, as {"kernel": "weight"}
+torch_forms(root) -> dict[str, TorchForm]   by dotted name, each tensor that torch.nn holds in another layer or unit
 LAYER_ROLES: dict[str, LayerRole]           by `Module.type`, where torch.nn's class names do not show the role
 """
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from nnconvert._model.layout import Layout
 from nnconvert._model.module import Module, join
+from nnconvert._model.tensor import Tensor
 
 LayerRole = Literal["norm", "embedding", "other"]
+
+
+class TorchForm(NamedTuple):
+    """The dotted name and the values that torch.nn has for a stored tensor."""
+
+    name: str
+    tensor: Tensor
+
+
+def torch_forms(root: Module | None) -> dict[str, TorchForm]:
+    find = _stated(root, "torch_forms")
+    return find(root) if find else {}
 
 
 def stored_layouts(root: Module | None) -> dict[str, Layout]:

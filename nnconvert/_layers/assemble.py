@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from nnconvert._layers.builder import Builder, Place
-from nnconvert._layers.size import Dim, InputAxis, Size, free_axes, known, samples
+from nnconvert._layers.size import Dim, InputAxis, Size, free_axes, is_counted, known, samples
 from nnconvert._layers.value import Value
 from nnconvert._model.dtype import INT64
 from nnconvert._model.graph import Graph, Layer, Node, Port, Window
@@ -34,7 +34,8 @@ def assemble(b: Builder, outputs: Sequence[Value], runs: Sequence[PendingLayer])
     def port(value: Value, name: str | None = None) -> Port:
         name = name or names.get(value.name, value.name)
         dtype, axes = value.element.dtype or b.dtype, tuple(map(declared, value.shape))
-        return Port(name, dtype, samples(value.shape), axes, value.element.index_range)
+        counted = tuple(axis for axis, dim in enumerate(value.shape) if is_counted(dim))
+        return Port(name, dtype, samples(value.shape), axes, value.element.index_range, counted)
 
     layers = [
         Layer(*run.place, tuple(map(port, run.inputs)), tuple(map(port, run.outputs)), run.multiply_adds, run.window)

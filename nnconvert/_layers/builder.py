@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from nnconvert import _limits
 from nnconvert._errors import UnsupportedError
 from nnconvert._layers.errors import ShapeError, Wanted, label
-from nnconvert._layers.size import Dim, InputAxis, Size, free_axes, sample, samples
+from nnconvert._layers.size import Dim, InputAxis, Size, free_axes, is_counted, sample, samples
 from nnconvert._layers.value import Element, Value
 from nnconvert._model.dtype import FLOAT16, FLOAT32, INT64, DType
 from nnconvert._model.graph import Node, Window
@@ -139,6 +139,8 @@ class Builder:
 
     def pin(self, *dims: Dim) -> Shape:
         """Fixes the input axes that `dims` follow from, with a note, and so makes numbers of them."""
+        if any(map(is_counted, dims)):
+            raise self.unsupported("it needs a fixed size where the input's values decide one")
         axes = sorted(free_axes(*dims), key=lambda axis: (axis.input, axis.axis))
         for axis in axes:
             axis.is_fixed = True

@@ -20,6 +20,9 @@ _ARITHMETIC: dict[str, Callable[[int, int], int]] = {
     "Max": max,
 }
 
+# In place of an input's number, for a size that the inputs' values decide.
+BY_VALUE = -1
+
 
 @dataclass(eq=False)
 class InputAxis:
@@ -96,6 +99,15 @@ def follows(value: int, *dims: Dim) -> Dim:
     """A size that a node works out from `dims` for itself, and that is `value` today."""
     depends = free_axes(*dims)
     return Size(value, depends) if depends else value
+
+
+def counted(most: int) -> Size:
+    """A size that the inputs' values decide, such as a number of detections. Its sample is the most that it can be."""
+    return Size(most, frozenset({InputAxis(BY_VALUE, 0, most)}))
+
+
+def is_counted(dim: Dim) -> bool:
+    return any(axis.input == BY_VALUE for axis in free_axes(dim))
 
 
 def _apply(op: str, left: Dim, right: Dim) -> Dim:

@@ -16,6 +16,11 @@ class Port(NamedTuple):
     shape: Shape  # at the input size that the graph was built for
     axes: tuple[int | str | None, ...]
     index_range: tuple[int, int] | None = None  # for an input of indices, the lowest and the highest valid one
+    counted_axes: tuple[int, ...] = ()  # those that the input's values decide, where `shape` is only the most
+
+    @property
+    def certain_shape(self) -> tuple[int | None, ...]:
+        return tuple(None if axis in self.counted_axes else size for axis, size in enumerate(self.shape))
 
 
 class Node(NamedTuple):

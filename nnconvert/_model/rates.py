@@ -5,6 +5,7 @@ from typing import Any
 
 from nnconvert._model.tensor import Tensor
 from nnconvert._model.walk import members, walk
+from nnconvert._wording import plural
 
 Table = dict[Any, Any]
 
@@ -26,6 +27,14 @@ class Rates:
     tensors: dict[str, float] = field(default_factory=dict)  # each tensor's multiplier
     layers: dict[str, tuple[float | None, float | None]] = field(default_factory=dict)  # of a layer's weight and bias
     notes: list[str] = field(default_factory=list)
+
+
+def layer_rates(what: str, scales: dict[str, tuple[float | None, float | None]]) -> Rates:
+    """The record of a framework that keeps multipliers, called `what`, in each layer: its weight's and its bias's."""
+    scaled = sum(any(scale not in (1, None) for scale in pair) for pair in scales.values())
+    if scaled:
+        return Rates(True, f"{what} is not 1 in {scaled:,} of {plural(len(scales), 'layer')}", layers=scales)
+    return Rates(False, f"{what} is 1 in every layer", layers=scales)
 
 
 def tables_in(root: object) -> dict[str, Table]:

@@ -21,7 +21,6 @@ from tests.cases import cases
         ("PK\3\4\0\0".encode("utf-16"), "UTF-16 text"),
         (b'{"timestamp": 1, "status": 404}', "JSON error"),
         (b"\x08\x01\x12\xd4\x9c\x02\n\xa1\x0b\x12\xf0\x0a\n\x44\n\x05AddV2" + bytes(50), "SavedModel"),
-        (b"\n\x05LeNet\xa2\x06\x30\n\x05conv1\x12\x0bConvolution" + bytes(50), "Caffe"),
         (b"\x81\xa6params\x81\xa4bias\xc7\x20\x01\x93\x91\x04\xa7float32\xc4\x10" + bytes(16), "Flax"),
         (b"\xff" * 8 + b'{"w": {}}', "too many bytes in a header"),
         (b"PK\3", "cut off"),

@@ -120,6 +120,10 @@ class Message:
     def __contains__(self, number: int) -> bool:
         return number in self._values
 
+    def __iter__(self) -> Iterator[int]:
+        """The numbers of the fields that it holds."""
+        return iter(self._values)
+
     def spans(self, number: int) -> list[Span]:
         values = self._values.get(number, ())
         spans = [value for value in values if isinstance(value, Span)]
