@@ -65,10 +65,10 @@ def _sources(section: Section, index: int) -> tuple[int, ...]:
 
 def _references(section: Section, name: str, index: int) -> tuple[int, ...]:
     """Earlier layers, by their position or by how far back they lie."""
-    value = section.options.get(name)
+    value = section.options.get(name, "")
     numbers = value if isinstance(value, list) else [value]
     if not all(type(number) is int and -index <= number < index for number in numbers):
-        given = f"no {name}" if value is None else f"{name}={str(value)[:40]}"
+        given = f"{name}={str(value)[:40]}" if name in section.options else f"no {name}"
         raise section.problem(f"has {given}, where it takes the numbers of layers before it")
     return tuple(number % index for number in numbers)
 
