@@ -8,7 +8,7 @@ from functools import lru_cache
 from itertools import accumulate
 from operator import mul
 
-from nnconvert._frontends.facts import stored_layouts, torch_names
+from nnconvert._frontends.facts import TorchForm, stored_layouts, torch_forms, torch_names
 from nnconvert._model.cast import dequantized
 from nnconvert._model.checkpoint import Checkpoint, TensorUses
 from nnconvert._model.layout import Layout, permuted, unmoved
@@ -100,7 +100,7 @@ Twins = tuple[Weight, Weight]
 def weights_of(first: Checkpoint, second: Checkpoint, renamed: Mapping[str, str]) -> tuple[list[Weight], list[Weight]]:
     """`renamed` gives the tensors of `first` the names that they are matched by."""
     changed = {name: new for name, new in renamed.items() if new != name}
-    ones, others = _weights(first, changed), _weights(second, {})
+    ones, others = _weights(first, changed, _forms(first, second)), _weights(second, {}, _forms(second, first))
     stored = {(other.name, other.tensor.shape): other for other in others}
     twins = [(a, b) for a in ones if a.name not in changed and (b := stored.get((a.name, a.tensor.shape)))]
     for one, other in _stored_alike(first, second, twins):
@@ -124,10 +124,18 @@ def _is_bare(checkpoint: Checkpoint) -> bool:
     return checkpoint.stored_module is None and checkpoint.contents.read_uses is None
 
 
-def _weights(checkpoint: Checkpoint, renamed: Mapping[str, str]) -> list[Weight]:
+def _forms(checkpoint: Checkpoint, other: Checkpoint) -> dict[str, TorchForm]:
+    """What torch.nn holds in place of some of the tensors; nothing if `other` is an export that kept them as stored."""
+    forms = {name: form for name, form in torch_forms(checkpoint.stored_module).items() if name in checkpoint.tensors}
+    return {} if _is_bare(other) and forms.keys() <= other.tensors.keys() else forms
+
+
+def _weights(checkpoint: Checkpoint, renamed: Mapping[str, str], forms: Mapping[str, TorchForm]) -> list[Weight]:
+    tensors = checkpoint.tensors | {name: form.tensor for name, form in forms.items()}
     is_graph, read_uses = checkpoint.contents.is_exported_graph, checkpoint.contents.read_uses
     uses = read_uses(checkpoint) if read_uses else TensorUses({}, {}, set())
     implied = uses.implied_names | torch_names(checkpoint.stored_module) | _modern_norm_names(checkpoint.tensors)
+    implied |= {name: form.name for name, form in forms.items()}
     claims = Counter([*implied.values(), *checkpoint.tensors])
     aliases = {name: name for name in checkpoint.tensors}
     aliases |= {name: new for name, new in implied.items() if claims[new] == 1 and name in aliases}
@@ -135,12 +143,12 @@ def _weights(checkpoint: Checkpoint, renamed: Mapping[str, str]) -> list[Weight]
     # Classes are found under the stored names. Without classes the aliases say more, as a `kernel` renamed does.
     known_as = {name: name for name in aliases} if checkpoint.stored_module else aliases
     layouts = find_layouts(
-        {known_as[name]: tensor.shape for name, tensor in checkpoint.tensors.items()},
+        {known_as[name]: tensor.shape for name, tensor in tensors.items()},
         checkpoint.stored_module,
         {known_as[name]: value for name, value in uses.transposed.items() if name in known_as},
     )
     weights = []
-    for index, (name, tensor) in enumerate(checkpoint.tensors.items()):
+    for index, (name, tensor) in enumerate(tensors.items()):
         is_constant = is_graph and _is_constant(name, tensor, uses)
         position = index if checkpoint.contents.keeps_order else None
         weights.append(Weight(name, aliases[name], tensor, layouts[known_as[name]], is_constant, position))
