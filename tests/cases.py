@@ -16,9 +16,9 @@ class Case:
         self.facts = json.loads((self.folder / "case.json").read_text("utf-8"))
         self.file = self.folder / self.facts["file"]
 
-    def arrays(self, side):
+    def arrays(self, side, which="io"):
         """The recorded forward pass: `side` is 'input' or 'output'."""
-        with np.load(self.folder / self.facts["io"]) as arrays:
+        with np.load(self.folder / self.facts[which]) as arrays:
             return [arrays[f"{side}{i}"] for i in range(sum(name.startswith(side) for name in arrays))]
 
 

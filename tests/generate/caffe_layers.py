@@ -2,7 +2,8 @@
 
 python tests/generate/caffe_layers.py
 
-Each net has many outputs, and is recorded at two input sizes. OpenCV 4 runs the forks' layers: see opencv_layers.py.
+Each net has many outputs, and is recorded at a second size where it takes one.
+OpenCV 4 runs the forks' layers: see opencv_layers.py.
 """
 
 import json
@@ -27,7 +28,7 @@ def pool(name, settings):
     return layer("Pooling", name, "data", "pooling", settings)
 
 
-# Each net's two input shapes, of which it declares the first, and its layers.
+# Each net's input shapes, of which it declares the first, and its layers.
 NETS = {
     "windows": (
         [(1, 4, 9, 8), (2, 4, 7, 10)],
@@ -74,7 +75,7 @@ NETS = {
         ],
     ),
     "weighted": (
-        [(2, 3, 5, 6), (2, 3, 5, 6)],
+        [(2, 3, 5, 6)],
         [
             layer("BatchNorm", "bn", "data", "batch_norm", "eps: 0.1"),
             layer("BatchNorm", "never_trained", "data", "batch_norm", "eps: 0.25"),
@@ -118,13 +119,15 @@ def write_case(folder, text, shapes):
             blob.data[...] = rng.uniform(*((1, 4) if kinds[name] == "BatchNorm" else (-1, 1)), size=blob.data.shape)
     net.save(str(folder / "model.caffemodel"))
     names = [name for name in net.blobs if name in net.outputs]
-    for file, shape in zip(("io.npz", "other.npz"), shapes):  # noqa: B905
+    files = {"io": "io.npz", "other_size": "other.npz"} if len(shapes) > 1 else {"io": "io.npz"}
+    for index, file in enumerate(files.values()):
+        shape = shapes[index]
         x = rng.randn(*shape).astype("float32")
         net.blobs["data"].reshape(*shape)
         outputs = net.forward(data=x.copy())
         np.savez_compressed(folder / file, input0=x, **{f"output{n}": outputs[name] for n, name in enumerate(names)})
     facts = {"file": "model.caffemodel", "written_by": "BVLC Caffe 1.0 (conda-forge), CPU", "output_names": names}
-    (folder / "case.json").write_text(json.dumps({**facts, "io": "io.npz", "other_size": "other.npz"}) + "\n")
+    (folder / "case.json").write_text(json.dumps({**facts, **files}) + "\n")
 
 
 if __name__ == "__main__":

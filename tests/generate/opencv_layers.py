@@ -12,12 +12,14 @@ import numpy as np
 
 from tests.generate.caffe_layers import FOLDER, layer, pool, prototxt
 
-PRIORS = "min_size: 3 max_size: 6 aspect_ratio: 2 aspect_ratio: 0.5 clip: false " + "variance: .1 " * 2 + "variance: .2 " * 2
+PRIORS = (
+    "min_size: 3 max_size: 6 aspect_ratio: 2 aspect_ratio: 0.5 clip: false " + "variance: .1 " * 2 + "variance: .2 " * 2
+)
 
 
-def detector(name, settings, offsets="offsets"):
-    common = "num_classes: 3 confidence_threshold: 0.4"
-    return layer("DetectionOutput", name, f"{offsets} scores priors", "detection_output", f"{common} {settings}")
+def detector(name, settings, background=0):
+    common = f"num_classes: 3 share_location: true background_label_id: {background} confidence_threshold: 0.4"
+    return layer("DetectionOutput", name, "offsets scores priors", "detection_output", f"{common} {settings}")
 
 
 NETS = {
@@ -26,7 +28,7 @@ NETS = {
         [
             pool("floor", "kernel_size: 3 stride: 2 ceil_mode: false"),
             layer("Interp", "zoomed", "floor", "interp", "height: 5 width: 13"),
-            layer("Permute", "permuted", "data", "permute", "order: 0 order: 3"),
+            layer("Permute", "permuted", "data", "permute", "order: 3 order: 1 order: 0 order: 2"),
             layer("PriorBox", "priors", "floor data", "prior_box", f"{PRIORS} flip: false step_h: 2 step_w: 3"),
         ],
     ),
@@ -42,8 +44,8 @@ NETS = {
             detector("corners", "code_type: CORNER keep_top_k: 200 nms_param { nms_threshold: 0.5 top_k: 6 }"),
             detector(
                 "last_is_background",
-                "code_type: CENTER_SIZE background_label_id: 2 variance_encoded_in_target: true keep_top_k: 200 "
-                "nms_param { nms_threshold: 0.1 }",
+                "code_type: CENTER_SIZE keep_top_k: 200 nms_param { nms_threshold: 0.1 }",
+                background=2,
             ),
         ],
     ),

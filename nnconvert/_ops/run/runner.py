@@ -91,7 +91,8 @@ class BatchRunner:
         batch = batch_size_of(first)
         if isinstance(batch, str) and batch in declared:
             return Output(values, declared.index(batch))
-        varying = [axis for axis, length in enumerate(declared) if not isinstance(length, int)]
+        counted = self._outputs[index].counted_axes  # each sample has its own number of detections
+        varying = [axis for axis, length in enumerate(declared) if not isinstance(length, int) and axis not in counted]
         whole = [axis for axis in varying[:1] if values.shape[axis] % size == 0]
         exact = [axis for axis in (batch_axis(first), 0) if values.shape[axis : axis + 1] == (size,)]
         if axes := whole + exact:
