@@ -64,6 +64,7 @@ def command(
     ] = None,
     all_tensors: options.All = False,
     weights: options.Weights = None,
+    graph: options.Graph = None,
 ) -> None:
     """Copy one model's parameters and running statistics into another.
 

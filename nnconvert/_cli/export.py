@@ -60,6 +60,7 @@ def command(
     module: options.SubModule = None,
     match: options.Match = None,
     weights: options.Weights = None,
+    graph: options.Graph = None,
 ) -> None:
     """Convert a model to ONNX, or its weights to safetensors, .pth or .npz.
 

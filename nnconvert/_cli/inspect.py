@@ -30,6 +30,7 @@ def command(
     module: options.SubModule = None,
     match: options.Match = None,
     weights: options.Weights = None,
+    graph: options.Graph = None,
 ) -> None:
     """Show what a model file holds, without running its code.
 
@@ -43,7 +44,9 @@ def command(
     source = source or against is not None
     params = params or stats or hashes or bool(match)
     needs_modules = modules or as_json or depth is not None or not params
-    checkpoint = open_checkpoint(file, key=key, all_tensors=all_tensors, module=module, match=match, weights=weights)
+    checkpoint = open_checkpoint(
+        file, key=key, all_tensors=all_tensors, module=module, match=match, weights=weights, graph=graph
+    )
     with progress_bar("Reading") as progress:
         result = inspect(
             checkpoint,

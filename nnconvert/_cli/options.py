@@ -32,7 +32,11 @@ Match = Annotated[
 ]
 Weights = Annotated[
     Path | None,
-    typer.Option("--weights", metavar="FILE", help="A BigDL model's separate weight file.", rich_help_panel=WHICH),
+    typer.Option("--weights", metavar="FILE", help="The weight file of a model in two files.", rich_help_panel=WHICH),
+]
+Graph = Annotated[
+    Path | None,
+    typer.Option("--graph", metavar="FILE", help="Its other file: a prototxt, cfg or JSON.", rich_help_panel=WHICH),
 ]
 InputShapes = Annotated[
     list[str] | None,
@@ -88,11 +92,14 @@ def open_and_report(
     module: str | None = None,
     match: str | None = None,
     weights: Path | None = None,
+    graph: Path | None = None,
 ) -> "Checkpoint":
     """Opens FILE and says which weights were taken, and what was left."""
     from nnconvert._formats.open import open_checkpoint
 
-    checkpoint = open_checkpoint(file, key=key, all_tensors=all_tensors, module=module, match=match, weights=weights)
+    checkpoint = open_checkpoint(
+        file, key=key, all_tensors=all_tensors, module=module, match=match, weights=weights, graph=graph
+    )
     taken = f"took the weights under {checkpoint.key!r}" if checkpoint.key else "took the top-level weights"
     left = f"; left {listing(list(checkpoint.others))} (see --key and --all)" if checkpoint.others else ""
     if checkpoint.key or left:

@@ -42,6 +42,7 @@ def command(
     key: options.Key = None,
     module: options.SubModule = None,
     weights: options.Weights = None,
+    graph: options.Graph = None,
 ) -> None:
     """Time each layer of a model, forward and backward.
 
@@ -49,7 +50,7 @@ def command(
     """
     from nnconvert._ops.profile import profile
 
-    checkpoint = options.open_and_report(file, key=key, module=module, weights=weights)
+    checkpoint = options.open_and_report(file, key=key, module=module, weights=weights, graph=graph)
     with progress_bar("Timing") as progress:
         result = profile(
             checkpoint,

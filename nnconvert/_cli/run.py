@@ -33,6 +33,7 @@ def command(
     key: options.Key = None,
     module: options.SubModule = None,
     weights: options.Weights = None,
+    graph: options.Graph = None,
 ) -> None:
     """Run a model on your samples, on the CPU or a GPU.
 
@@ -40,7 +41,7 @@ def command(
     """
     from nnconvert._ops.run import run
 
-    checkpoint = options.open_and_report(file, key=key, module=module, weights=weights)
+    checkpoint = options.open_and_report(file, key=key, module=module, weights=weights, graph=graph)
     with progress_bar("Running") as progress:
         result = run(
             checkpoint,

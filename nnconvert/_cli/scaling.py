@@ -21,6 +21,7 @@ def command(
     module: options.SubModule = None,
     match: options.Match = None,
     weights: options.Weights = None,
+    graph: options.Graph = None,
     model: options.ModelSpec = None,
     args: options.ModelArgs = None,
     trust_code: options.TrustCode = False,

@@ -45,6 +45,7 @@ def command(
     key: options.Key = None,
     module: options.SubModule = None,
     weights: options.Weights = None,
+    graph: options.Graph = None,
     as_json: options.Json = False,
 ) -> None:
     """Work out output sizes and padding, for one layer or through a whole model.
@@ -60,7 +61,11 @@ def command(
     layer |= _given(ceil=ceil or None, op=op, convention=convention, channels=channels, batch=batch, layout=layout)
     code: dict[str, Any] = _given(model=model, args=args, trust_code=trust_code or None)
     if file is None:
-        _show_layer(layer, _given(input_shape=input_shapes, key=key, module=module, weights=weights) | code, as_json)
+        _show_layer(
+            layer,
+            _given(input_shape=input_shapes, key=key, module=module, weights=weights, graph=graph) | code,
+            as_json,
+        )
         return
     if layer:
         raise UsageError(
@@ -72,7 +77,7 @@ def command(
     from nnconvert._ops.shapes import shapes
 
     typed_shapes = options.parse_input_shapes(input_shapes)
-    checkpoint = options.open_and_report(file, key=key, module=module, weights=weights)
+    checkpoint = options.open_and_report(file, key=key, module=module, weights=weights, graph=graph)
     result = shapes(checkpoint, input_shapes=typed_shapes, **code)
     if as_json:
         print_json(result)
