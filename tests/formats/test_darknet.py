@@ -84,7 +84,8 @@ def test_a_file_that_ends_in_its_header_is_cut_off(tmp_path):
 
 def test_a_cfg_is_read_as_darknet_reads_it(tmp_path):
     file = write_net(tmp_path, [CONV], 8)
-    text = "\ufeff# a\r\n[network]\r\nwidth = 4\r\nheight=4\r\nchannels=3\r\n;b\r\n[conv] # c\r\nfil ters=2 #3\r\nfilters=9\r\n"
+    text = "\ufeff# a\r\n[network]\r\nwidth = 4\r\nheight=4\r\nchannels=3\r\n"
+    text += ";b\r\n[conv] # c\r\nfil ters=2 #3\r\nfilters=9\r\n"
     file.with_suffix(".cfg").write_bytes(text.encode())
     assert open_checkpoint(file.with_suffix(".cfg")).tensors["0.weight"].shape == (2, 3, 1, 1)
 
@@ -114,7 +115,7 @@ def test_rates_and_frozen_layers(tmp_path):
     file = write_net(tmp_path, [CONV, "maxpool stopbackward=1", f"{CONV} learning_rate=0.1", CONV], 20)
     result = nnconvert.scaling(file)
     assert result.layerwise_scaled
-    assert {each.name: each.scale_w for each in result.layers} == {"0": 0, "2": 0.1, "3": 1}
+    assert {each.name: each.scale_w for each in result.layers} == {"0": 0, "1": None, "2": 0.1, "3": 1}
     assert not nnconvert.scaling(TINY.file).layerwise_scaled
 
 
