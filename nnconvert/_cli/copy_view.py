@@ -24,7 +24,8 @@ def render(report: CopyReport, in_full: bool) -> Iterator[Line]:
         yield from _section("Unused in SRC", _unused(report, unused, in_full), in_full)
     yield _summary(report)
     if report.files:
-        where = report.files[0] if len(report.files) == 1 else f"{len(report.files)} files in {report.files[0].parent}"
+        folder = min((file.parent for file in report.files), key=lambda path: len(path.parts))
+        where = report.files[0] if len(report.files) == 1 else f"{len(report.files)} files in {folder}"
         yield ["wrote ", Styled(str(where), "bold")]
 
 

@@ -105,9 +105,12 @@ def command(
     if as_json:
         print_json(result)
     elif isinstance(result, WeightExport):
-        shards = f" in {len(result.files) - 1} shards" if len(result.files) > 1 else ""
-        summary = f": {plural(result.tensors, 'tensor')}, {bytes_text(result.bytes)}{shards}"
-        print_lines([["wrote ", Styled(str(result.files[-1]), "bold"), summary]])
+        where, summary = result.files[-1], f": {plural(result.tensors, 'tensor')}, {bytes_text(result.bytes)}"
+        if len({file.parent for file in result.files}) > 1:
+            where, summary = where.parent.parent, f"{summary} in {len(result.files)} files"
+        elif len(result.files) > 1:
+            summary += f" in {len(result.files) - 1} shards"
+        print_lines([["wrote ", Styled(str(where), "bold"), summary]])
     else:
         from nnconvert._cli.export_onnx_view import show
 

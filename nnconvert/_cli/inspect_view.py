@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
+from nnconvert._cli.config_view import library_configs
 from nnconvert._cli.terminal import Cell, Line, Styled, heading, screen_width, table
 from nnconvert._ops.inspect import Inspection, TensorInfo
 from nnconvert._wording import bytes_text, count_text, listing, plural, printable, shape_text
@@ -58,6 +59,11 @@ def _weights(inspection: Inspection) -> Iterator[tuple[str, str]]:
 
 def _the_rest(inspection: Inspection) -> Iterator[tuple[str, str]]:
     metadata = {key: value for key, value in inspection.metadata.items() if value not in (None, {}, [])}
+    for key, config in library_configs(inspection.metadata):
+        del metadata[key]
+        yield "config", ", ".join(f"{name}={_nested_text(value)[:60]}" for name, value in config.items())
+    if isinstance(log := metadata.get("log_history"), list):
+        metadata["log_history"] = f"<{plural(len(log), 'item')}>"
     details = [f"{key}: {_value_text(value)}" for key, value in metadata.items() if isinstance(value, dict | list)]
     plain = [
         f"{key}={_value_text(value)[:60]}" for key, value in metadata.items() if not isinstance(value, dict | list)

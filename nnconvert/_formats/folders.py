@@ -1,93 +1,154 @@
-"""Finds the model in a folder: an unzipped or distributed checkpoint, a Hugging Face model, or one model file."""
+"""Finds the model in a folder: an unzipped or distributed checkpoint, a Hugging Face model or pipeline, or one file."""
 
-import json
 import re
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from pathlib import Path
 
-from nnconvert import _limits
-from nnconvert._errors import UnreadableError, UsageError
+from nnconvert._errors import UnreadableError, UsageError, blaming
+from nnconvert._formats.folder_facts import add_trainer_state, named_parts, read_configs
 from nnconvert._formats.foreign import refuse_foreign_folder
+from nnconvert._formats.hub_names import hub_name, is_index
 from nnconvert._formats.table import FORMATS
 from nnconvert._model.checkpoint import Contents
+from nnconvert._model.selection import select
 from nnconvert._model.source import Source
 from nnconvert._wording import listing
 
+ReadEntry = Callable[[Source], Contents]
 MODEL_SUFFIXES = tuple(suffix for row in FORMATS for suffix in row.suffixes)
 # What trainers and tokenizers save beside a model, under the same extensions.
-_SIDE_FILE = re.compile(
-    r"training_args\.bin|(.*\.)?(optimizer|scheduler|scaler|rng_state|random_states|pytorch_variables)(_\d+)?\.\w+"
-    r"|.*(tokenizer|spiece|sentencepiece|spm).*\.model"
+TRAINING_FILE = re.compile(
+    r"training_args\.bin|(.*\.)?(optimizer|scheduler|scaler|rng_state|random_states|pytorch_variables)(_\d+)?\.(?!json)\w+"
 )
-# In the order in which transformers and diffusers look for them.
-_HUB_NAMES = tuple(
-    name + index
-    for name in (
-        *("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin"),
-        *("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin"),
-    )
-    for index in ("", ".index.json")
-)
+_TOKENIZER_FILE = re.compile(r".*(tokenizer|spiece|sentencepiece|spm).*\.model")
 
 
-def read_folder(folder: Source, read_entry: Callable[[Source], Contents]) -> Contents:
+def read_folder(folder: Source, read_entry: ReadEntry) -> Contents:
     """The model in `folder`. `read_entry` reads the file or the sub-folder that is picked."""
     from nnconvert._formats.pytorch.containers import read_directory
 
-    if contents := read_directory(folder):
-        return contents
-    entries = _visible(folder)
-    files = [path for path, entry in entries.items() if not entry.is_folder()]
-    if candidates := likeliest_models(files):
-        contents = read_entry(entries[_only(candidates)])
-        contents.metadata = contents.metadata | _config(folder)
-        if left := [path.name for path in model_files(files) if path not in contents.files + candidates]:
-            contents.notes.append(f"read {candidates[0].name}; the folder also holds {listing(left, 3)}")
-        return contents
-    refuse_foreign_folder([path.name for path in entries])
+    return (
+        read_directory(folder)
+        or _with_facts(folder, read_entry, _read_parts(folder, read_entry))
+        or _read_below(folder, read_entry)
+    )
+
+
+def _with_facts(folder: Source, read_entry: ReadEntry, parts: Contents | None = None) -> Contents | None:
+    """The `parts`, or else the folder's own weights, with what its other files tell; None if it has no weights."""
+    notes: list[str] = []
+    configs = read_configs(folder, notes)
+    contents = parts or _read_weights(folder, configs.get("config"), read_entry)
+    if contents:
+        contents.folder, contents.metadata = folder, contents.metadata | configs
+        contents.notes += notes
+        add_trainer_state(contents, folder, read_entry)
+    return contents
+
+
+def _read_weights(folder: Source, config: object, read_entry: ReadEntry) -> Contents | None:
+    files = _files(folder)
+    if isinstance(config, dict) and isinstance(name := config.get("transformers_weights"), str):
+        chosen = folder.child(name)
+        if not chosen.is_file():
+            raise UnreadableError(f"its config.json names the weights {name!r}, which are missing. Put them there.")
+    elif candidates := likeliest_models(files):
+        chosen = files[_only(candidates)]
+    else:
+        return None
+    contents = read_entry(chosen)
+    if left := [path.name for path in model_files(files) if path not in (*contents.files, chosen.shown_as)]:
+        contents.notes.append(f"read {chosen.name}; the folder also holds {listing(left, 3)}")
+    return contents
+
+
+def _read_parts(folder: Source, read_entry: ReadEntry) -> Contents | None:
+    """A pipeline as one model, in which each tensor's name starts with its part's sub-folder."""
+    own = [path.name for path in model_files(_files(folder))]
+    if own and not (folder / "model_index.json").is_file():
+        return None
+    parts = {}
+    for name in named_parts(folder):
+        subfolder = folder.child(name)
+        with blaming(subfolder.shown_as):
+            if part := _with_facts(subfolder, read_entry):
+                parts[name] = part
+    if not parts:
+        return None
+    contents = Contents("pipeline", {}, [], parts=parts, keeps_order=all(part.keeps_order for part in parts.values()))
+    for name, part in parts.items():
+        tensors = select(part.files[0], part, None, all_tensors=False).tensors
+        contents.root |= {f"{name}.{key}": tensor for key, tensor in tensors.items()}
+        contents.files += part.files
+        contents.references += [reference for reference in part.references if reference not in contents.references]
+        contents.notes += [f"{name}: {note}" for note in part.notes]
+    if own:
+        contents.notes.append(f"read the pipeline's parts; the folder also holds {listing(own, 3)}")
+    return contents
+
+
+def _read_below(folder: Source, read_entry: ReadEntry) -> Contents:
+    """The model of a folder that holds no weights itself."""
+    entries = visible(folder)
+    refuse_foreign_folder([entry.name for entry in entries])
     if (folder / "snapshots").is_folder():
         return read_entry(_cached_snapshot(folder))
-    subfolders = [entry for entry in entries.values() if entry.is_folder() and not entry.is_link()]
+    subfolders = [entry for entry in entries if entry.is_folder() and not entry.is_link()]
+    steps = {entry.shown_as: entry for entry in subfolders if re.fullmatch(r"checkpoint-\d+", entry.name)}
+    if steps:  # a Trainer's output
+        latest_first = sorted(steps, key=lambda path: -int(path.name.removeprefix("checkpoint-")))
+        return read_folder(steps[_only(latest_first)], read_entry)
     if len(subfolders) == 1:
         return read_folder(subfolders[0], read_entry)
     if not entries:
         raise UnreadableError("this folder is empty. Name a model file, or the folder that holds it.")
-    names = listing([path.name for path in entries])
+    names = listing([entry.name for entry in entries])
     raise UnreadableError(f"it holds no model file, only: {names}. Name the file with the weights, or download it.")
 
 
-def visible_entries(folder: Path) -> list[Path]:
-    return list(_visible(Source(folder)))
-
-
-def _visible(folder: Source) -> dict[Path, Source]:
+def visible(folder: Source) -> list[Source]:
     """The folder's entries, without hidden files and the litter that macOS adds to archives."""
-    return {entry.shown_as: entry for entry in folder.entries() if not entry.name.startswith((".", "__MACOSX"))}
+    return [entry for entry in folder.entries() if not entry.name.startswith((".", "__MACOSX"))]
+
+
+def visible_entries(folder: Path) -> list[Path]:
+    return [entry.shown_as for entry in visible(Source(folder))]
+
+
+def _files(folder: Source) -> dict[Path, Source]:
+    return {entry.shown_as: entry for entry in visible(folder) if not entry.is_folder()}
 
 
 def model_files(files: Iterable[Path]) -> list[Path]:
     """The files named as models are, a set of shards counting as its index. Their content is not looked at."""
     names = {path: path.name.lower().removesuffix(".gz") for path in files}
-    found = [path for path, name in names.items() if name.endswith(MODEL_SUFFIXES) and not _SIDE_FILE.fullmatch(name)]
-    if any(names[path].endswith(".index.json") for path in found):
+    found = [path for path, name in names.items() if _is_model_name(name)]
+    if any(is_index(names[path]) for path in found):
         return [path for path in found if "-of-" not in names[path]]
     return found
+
+
+def _is_model_name(name: str) -> bool:
+    is_side_file = TRAINING_FILE.fullmatch(name) or _TOKENIZER_FILE.fullmatch(name)
+    return (name.endswith(MODEL_SUFFIXES) or is_index(name)) and not is_side_file
 
 
 def likeliest_models(files: Iterable[Path]) -> list[Path]:
     """Of the files in a folder or an archive, the model; or the several that might be."""
     found = model_files(files)
-    by_name = {path.name.lower(): path for path in found}
-    if len({path.parent for path in found}) == 1 and (usual := [name for name in _HUB_NAMES if name in by_name]):
-        return [by_name[usual[0]]]
+    known = {path: name for path in found if (name := hub_name(path.name.lower()))}
+    usual = [path for path, name in known.items() if not name.variant]
+    if not usual and len(known) == len(found) and len({name.variant for name in known.values()}) == 1:
+        usual = found
+    if usual and len({path.parent for path in found}) == 1:
+        return [min(usual, key=lambda path: (known[path].rank, is_index(path.name)))]
     if shards := [path.name for path in found if "-of-0" in path.name]:
         raise UnreadableError(
             f"it holds shards ({listing(shards, 2)}), but their index is missing. "
             "Download the .index.json file too, or name one shard."
         )
     # Beside another model file, a .bin is its weight file.
-    return [path for path in found if path.suffix.lower() != ".bin" or path.name.lower() in _HUB_NAMES] or found
+    return [path for path in found if path.suffix.lower() != ".bin" or path in usual] or found
 
 
 def _only(candidates: list[Path]) -> Path:
@@ -99,17 +160,8 @@ def _only(candidates: list[Path]) -> Path:
 
 
 def _cached_snapshot(folder: Source) -> Source:
-    snapshots, main = _visible(folder / "snapshots"), folder / "refs" / "main"
+    snapshots, main = {entry.shown_as: entry for entry in visible(folder / "snapshots")}, folder / "refs" / "main"
     if not snapshots:
         return folder / "snapshots"
     commit = main.head.decode().strip() if main.is_file() else None
     return snapshots[_only([path for path in snapshots if path.name == commit] or list(snapshots))]
-
-
-def _config(folder: Source) -> dict[str, object]:
-    """The folder's config, if it is sound: it is only shown, so a broken one is no reason to refuse the weights."""
-    file = folder / "config.json"
-    with suppress(UnreadableError, OSError, ValueError, RecursionError):
-        if file.is_file() and file.size <= _limits.HEADER_BYTES.most:
-            return {"config": json.loads(file.read(0, file.size))}
-    return {}

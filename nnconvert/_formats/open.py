@@ -31,6 +31,9 @@ def open_checkpoint(
     path = Path(path)
     companions = {"weights": weights, "graph": graph}
     contents = read_contents(path, **{flag: Path(file) for flag, file in companions.items() if file is not None})
+    part, _, inner = (module or "").strip(".").partition(".")
+    if part in contents.parts:  # a model in its own right, with its own config
+        path, contents, module = path / part, contents.parts[part], inner
     with blaming(path):
         return narrow(select(path, contents, key, all_tensors), module, match)
 

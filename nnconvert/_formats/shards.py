@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError, blaming, damaged
+from nnconvert._formats.hub_names import is_index
 from nnconvert._formats.table import FORMATS, ReadFile
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.source import Source
@@ -63,7 +64,7 @@ def _weight_map(source: Source) -> dict[str, str]:
     try:
         weight_map = json.loads(text).get("weight_map")
     except ValueError as error:
-        if b'"weight_map"' in text or source.name.endswith(".index.json"):
+        if b'"weight_map"' in text or is_index(source.name):
             raise UnreadableError(
                 f"this shard index is cut off or is not valid JSON: {error}. Mend it there."
             ) from None

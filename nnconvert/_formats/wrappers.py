@@ -11,6 +11,7 @@ from nnconvert import _limits
 from nnconvert._errors import UnreadableError, UsageError, damaged, truncated
 from nnconvert._formats.folders import likeliest_models
 from nnconvert._formats.foreign import refuse_foreign_folder
+from nnconvert._formats.hub_names import is_index
 from nnconvert._formats.parsing.zip_archive import read_zip
 from nnconvert._formats.table import FORMATS, ReadFile
 from nnconvert._model.checkpoint import Contents
@@ -100,7 +101,7 @@ def _tar_members(source: Source) -> dict[str, Storage]:
 def _model_name(names: list[str]) -> str:
     paths = {Path(name): name for name in names if not PurePosixPath(name).name.startswith(".")}  # macOS litter
     models = likeliest_models(paths)
-    if any(path.name.endswith(".index.json") for path in models):
+    if any(is_index(path.name) for path in models):
         raise UsageError("this archive holds a model in shards. Unpack it, and name the folder.")
     if len(models) > 1:
         raise UsageError(f"this archive holds several models: {listing(models)}. Unpack it, and name one.")

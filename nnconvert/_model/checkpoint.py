@@ -34,6 +34,9 @@ class Contents:
     references: list[str] = field(default_factory=list)  # the classes and functions that it names
     notes: list[str] = field(default_factory=list)
     unpacked: Source | None = None  # the temporary copy, where the main file is an archive around the model
+    folder: Source | None = None  # the folder that it was found in, unless the user named the file itself
+    parts: dict[str, "Contents"] = field(default_factory=dict)  # a pipeline's models, by their sub-folder
+    training_state: dict[str, Any] = field(default_factory=dict)  # what a trainer saved in other files
 
     # What the reader states about its format, so that no command has to ask which one it is.
     keeps_order: bool = True  # false where the format does not keep the tensors in the model's order
@@ -43,6 +46,11 @@ class Contents:
     read_uses: Callable[["Checkpoint"], TensorUses] | None = None
     read_rates: Callable[["Checkpoint"], list["Rates"]] | None = None  # of two scales for a tensor, the later holds
     why_no_rates: str = "the file holds no optimizer, so it does not record learning rates"
+
+    @property
+    def home(self) -> Source:
+        """The folder in which its config would lie."""
+        return self.folder or Source(self.files[0]).parent
 
     @property
     def main_file(self) -> Path:

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import re
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from io import FileIO
@@ -16,6 +17,8 @@ HEAD_BYTES = 1024
 
 class Source:
     """A place that need not exist. It holds no descriptor, so threads need no lock and callers no `close`."""
+
+    is_remote = False
 
     def __init__(self, path: Path, shown_as: Path | None = None) -> None:
         """`shown_as` is what the user named, where `path` is an unpacked copy."""
@@ -162,13 +165,21 @@ class _WatchedFile(FileIO):
 
 
 def _stays_inside(path: Path, folder: Path) -> bool:
-    """Whether links lead no further than the folder, or a Hugging Face cache's from snapshots/<commit>/ to blobs/."""
+    """Whether links lead no further than the folder, or a Hugging Face cache's from snapshots/<commit>/ to its blobs.
+
+    Those lie in <cache>/<repository>/blobs/, or in the store that all repositories share, <cache>/blobs/<xx>/.
+    """
     try:
         target, home = path.resolve(), folder.resolve()
     except RuntimeError:  # a loop of links
         return False
-    blobs = [parent.with_name("blobs").resolve() for parent in home.parents if parent.name == "snapshots"]
-    return target.is_relative_to(home) or target.parent in blobs
+    if target.is_relative_to(home):
+        return True
+    repositories = [parent.parent for parent in home.parents if parent.name == "snapshots"]
+    blobs = [repository / "blobs" for repository in repositories]
+    if re.fullmatch("[0-9a-f]{64}", target.name):
+        blobs += [repository.parent / "blobs" / target.name[:2] for repository in repositories]
+    return any(target.parent == store.resolve() for store in blobs)
 
 
 def _stamp(file: FileIO) -> tuple[int, int, int]:

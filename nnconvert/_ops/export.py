@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from nnconvert._errors import UsageError, blaming
 from nnconvert._formats.open import Model, PathLike, as_checkpoint
-from nnconvert._formats.write.paths import output_path, target_format
+from nnconvert._formats.write.paths import fills_folder, output_path, target_format
 from nnconvert._model.dtype import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT16, FLOAT32, DType
 from nnconvert._progress import Progress
 from nnconvert._weights.export import WeightExport, WeightOptions, export_weights
@@ -63,13 +63,14 @@ def export(
     shard_bytes = None if max_shard_size is None else _parse_bytes(str(max_shard_size))
     target_dtype = None if dtype is None else _parse_dtype(dtype)
     checkpoint = as_checkpoint(source)
-    path = output_path(checkpoint.path, out, to, shard_bytes is not None)
+    path = output_path(checkpoint, out, to, shard_bytes is not None)
 
     with blaming(checkpoint.path):
         if to != "onnx":
             prefixes = [strip_prefix] if isinstance(strip_prefix, str) else strip_prefix
             weights = WeightOptions(target_dtype, prefixes, rename or {}, tied == "first", shard_bytes)
-            return export_weights(checkpoint, path, to, weights, force=force, progress=progress)
+            is_whole = fills_folder(checkpoint, out, shard_bytes is not None)
+            return export_weights(checkpoint, path, to, weights, force=force, progress=progress, fills_folder=is_whole)
         from nnconvert._forward.export import export_onnx
         from nnconvert._forward.forward import OnnxRequest
         from nnconvert._forward.model_code import ModelCode

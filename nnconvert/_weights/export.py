@@ -1,14 +1,13 @@
 """Exports weights as safetensors, .pth or .npz, in one file or in Hugging Face shards."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from nnconvert import _limits
 from nnconvert._errors import UnsupportedError
-from nnconvert._formats.write.output import Stage, staged_folder
-from nnconvert._formats.write.paths import replace_earlier_weights
+from nnconvert._formats.write.file_plan import plan_files
+from nnconvert._formats.write.output import staged_folder
 from nnconvert._formats.write.stream import Track
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import DType
@@ -42,8 +41,16 @@ class WeightExport:
 
 
 def export_weights(
-    checkpoint: Checkpoint, out: Path, to: str, options: WeightOptions, *, force: bool, progress: Progress | None
+    checkpoint: Checkpoint,
+    out: Path,
+    to: str,
+    options: WeightOptions,
+    *,
+    force: bool,
+    progress: Progress | None,
+    fills_folder: bool = False,
 ) -> WeightExport:
+    """With `fills_folder`, the folder of `out` gets all that goes with the model, and a pipeline keeps its parts."""
     notes: list[str] = []
     overflows = Overflows()
     tensors = _writable(checkpoint, options, notes)
@@ -57,18 +64,15 @@ def export_weights(
         checkpoint = cast_weights(checkpoint, options.dtype, overflows)
 
     tensors = checkpoint.tensors
-    shards = _split(tensors, out, options.max_shard_bytes)
     meter = Meter(progress, sum(tensor.nbytes for tensor in tensors.values()))
     with staged_folder(out.parent, force=force, inputs=checkpoint.contents.files) as stage:
-        paths = [stage.path(name) for name in shards]
-        if options.max_shard_bytes:
-            paths += _write_index(stage, out, shards, notes)
-        replace_earlier_weights(stage, out.name, is_sharded=len(shards) > 1)
-        for path, shard in zip(paths, shards.values(), strict=False):
-            write_weights(path, to, shard, checkpoint, meter.track)
+        plan = plan_files(stage, checkpoint, out.name, to, options.max_shard_bytes, notes, fills_folder=fills_folder)
+        for name, shard in plan.items():
+            if shard is not None:
+                write_weights(stage.path(name), to, shard, checkpoint, meter.track)
     if overflows:
         notes.append(f"{overflows.note(str(options.dtype))}; bf16 holds more")
-    files = [out.with_name(path.name) for path in paths]
+    files = [out.parent / name for name in plan]
     size = sum(file.stat().st_size for file in files)
     return WeightExport(to, files, checkpoint.key, len(tensors), size, dict(overflows), notes)
 
@@ -112,31 +116,3 @@ def _writable(checkpoint: Checkpoint, options: WeightOptions, notes: list[str]) 
         notes.append(f"left out: {listing([f'{name} (tied to {owner})' for name, owner in ties.items()], 3)}")
         return {name: tensor for name, tensor in tensors.items() if name not in ties}
     return tensors
-
-
-def _split(tensors: Tensors, out: Path, most_bytes: int | None) -> dict[str, Tensors]:
-    """The files to write. As in transformers, a model that fits one shard is one plain file."""
-    shards: list[Tensors] = [{}]
-    size = 0
-    for name, tensor in tensors.items():
-        if most_bytes and shards[-1] and size + tensor.nbytes > most_bytes:
-            shards.append({})
-            size = 0
-        shards[-1][name] = tensor
-        size += tensor.nbytes
-    if len(shards) == 1:
-        return {out.name: tensors}
-    return {f"{out.stem}-{n:05}-of-{len(shards):05}{out.suffix}": shard for n, shard in enumerate(shards, 1)}
-
-
-def _write_index(stage: Stage, out: Path, shards: dict[str, Tensors], notes: list[str]) -> list[Path]:
-    if not out.with_name("config.json").exists():
-        notes.append("transformers also needs the model's config.json in that folder")
-    if len(shards) == 1:
-        notes.append("the weights fit one shard, so there is one file and no index")
-        return []
-    total = sum(tensor.nbytes for shard in shards.values() for tensor in shard.values())
-    weight_map = {name: file for file, shard in shards.items() for name in shard}
-    index_path = stage.path(f"{out.name}.index.json")
-    index_path.write_bytes(json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2).encode())
-    return [index_path]

@@ -10,7 +10,7 @@ import struct
 import zlib
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -150,7 +150,7 @@ def _histories(checkpoint: Checkpoint) -> Iterator[tuple[str, Array]]:
     """Each as rows of (step, loss)."""
     # The weights of a module that is named "loss" are no history.
     seen = {id(tensor) for name, tensor in checkpoint.tensors.items() if "." in name}
-    for place in walk(checkpoint.contents.root):
+    for place in chain(walk(checkpoint.contents.root), walk(checkpoint.contents.training_state)):
         if id(place.value) in seen:
             continue
         seen.add(id(place.value))

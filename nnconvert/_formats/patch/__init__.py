@@ -13,11 +13,13 @@ from typing import BinaryIO
 from zlib_ng.zlib_ng import crc32
 
 from nnconvert._errors import UnsupportedError
-from nnconvert._formats.folders import MODEL_SUFFIXES, model_files, visible_entries
+from nnconvert._formats.folders import MODEL_SUFFIXES
+from nnconvert._formats.hub_names import is_index, without_index
 from nnconvert._formats.parsing.deflate import DeflatedStorage
 from nnconvert._formats.parsing.zip_archive import Member, read_zip, read_zip_range
 from nnconvert._formats.patch.edits import Edit, apply_edits, stored_edits
-from nnconvert._formats.write.output import Stage, names_a_folder, staged_folder
+from nnconvert._formats.write.companions import copy_companions
+from nnconvert._formats.write.output import names_a_folder, staged_folder
 from nnconvert._formats.write.paths import replace_earlier_weights
 from nnconvert._formats.write.stream import Track
 from nnconvert._formats.write.zip_member import add_member
@@ -33,7 +35,6 @@ _PATCHABLE = {
     "onnx": (".onnx",),
     "torch7": (),
 }
-_OTHER_WEIGHT_SUFFIXES = (".h5", ".msgpack", ".ot", ".tflite", ".mlmodel", ".onnx_data", ".data")
 _WAY_OUT = "Add --safetensors or --pth to write just the weights, under its names."
 
 
@@ -43,11 +44,12 @@ def patched_suffixes(checkpoint: Checkpoint) -> tuple[str, ...]:
 
 
 def check_patchable(checkpoint: Checkpoint) -> None:
-    if checkpoint.format.removesuffix("-shards") not in _PATCHABLE:
-        raise UnsupportedError(f"nnconvert cannot put new weights into a {checkpoint.format} file. {_WAY_OUT}")
+    for contents in checkpoint.contents.parts.values() or [checkpoint.contents]:
+        if contents.format.removesuffix("-shards") not in _PATCHABLE:
+            raise UnsupportedError(f"nnconvert cannot put new weights into a {contents.format} file. {_WAY_OUT}")
     if checkpoint.is_changed:
         raise UnsupportedError(f"its tensors are no longer those in its file, so that cannot be patched. {_WAY_OUT}")
-    if checkpoint.contents.unpacked:
+    if checkpoint.contents.unpacked or any(part.unpacked for part in checkpoint.contents.parts.values()):
         raise UnsupportedError("the model is inside an archive. Unpack it, or add --safetensors or --pth.")
 
 
@@ -59,6 +61,7 @@ def write_patched(
     force: bool,
     inputs: Iterable[Path],
     track: Track,
+    notes: list[str],
 ) -> list[Path]:
     """Each of `values` has the dtype and shape of the tensor that it replaces. Returns the files written."""
     main, *others = checkpoint.contents.files
@@ -70,35 +73,36 @@ def write_patched(
     if encoded and checkpoint.format != "onnx":
         raise UnsupportedError(f"{encoded[0].name} is not stored as plain values, so it cannot be replaced. {_WAY_OUT}")
 
-    folder, names = _output_names(checkpoint, out)
+    folder, names, is_whole = _output_names(checkpoint, out)
     with staged_folder(folder, force=force, inputs=inputs) as stage:
-        _write_files(stage, names, by_file, track)
+        paths = {file: stage.path(name) for file, name in names.items()}  # every name is checked before the long work
+        for model in checkpoint.contents.parts.values() or [checkpoint.contents]:
+            name = names[model.files[0]]
+            replace_earlier_weights(stage, without_index(name), is_sharded=is_index(name))
+        companions = copy_companions(stage, checkpoint.contents, notes) if is_whole else []
+        _write_files(paths, by_file, track)
         if checkpoint.format == "onnx" and (encoded or others):
             from nnconvert._formats.patch.onnx import rewrite_model
 
             rewrite_model(stage.path(names[main]), encoded, main.parent, names)
-    return [folder / name for name in names.values()]
+    return [*(folder / name for name in names.values()), *companions]
 
 
-def _output_names(checkpoint: Checkpoint, out: str | os.PathLike[str]) -> tuple[Path, dict[Path, str]]:
-    """The folder to write in, and each file's name there."""
-    path, (main, *others) = Path(out), checkpoint.contents.files
-    if checkpoint.format.endswith("-shards"):
-        if any(shard.parent != main.parent for shard in others):
-            raise UnsupportedError(f"its shards lie in other folders than its index. {_WAY_OUT}")
-        return path, {file: file.name for file in (main, *others)} | _companions(main.parent)
-    if checkpoint.path.is_dir() and path.suffix.lower() not in MODEL_SUFFIXES:
-        companions = {file: name for file, name in _companions(main.parent).items() if file not in others}
-        return path, {main: main.name} | _side_file_names(main.name, others) | companions
+def _output_names(checkpoint: Checkpoint, out: str | os.PathLike[str]) -> tuple[Path, dict[Path, str], bool]:
+    """The folder to write in, each file's name there, and whether it gets all that goes with the model."""
+    contents = checkpoint.contents
+    path, (main, *others) = Path(out), contents.files
+    names = {file: file.absolute().relative_to(contents.home.path).as_posix() for file in contents.files}
+    if contents.parts or checkpoint.format.endswith("-shards"):
+        return path, names, True
+    if contents.folder and path.suffix.lower() not in MODEL_SUFFIXES:
+        return path, {main: names[main]} | _side_file_names(main.name, others), True
     if names_a_folder(out):
         path /= main.name
-    return path.parent, {main: path.name} | _side_file_names(path.name, others)
+    return path.parent, {main: path.name} | _side_file_names(path.name, others), False
 
 
-def _write_files(stage: Stage, names: dict[Path, str], edits: dict[Path | None, list[Edit]], track: Track) -> None:
-    paths = {file: stage.path(name) for file, name in names.items()}  # every name is checked before the long work
-    main = next(iter(names.values()))
-    replace_earlier_weights(stage, main.removesuffix(".index.json"), is_sharded=main.endswith(".index.json"))
+def _write_files(paths: dict[Path, Path], edits: dict[Path | None, list[Edit]], track: Track) -> None:
     for file, path in paths.items():
         own = edits.get(file.absolute(), [])
         source = own[0].source if own else None
@@ -117,15 +121,6 @@ def _side_file_names(model: str, side_files: list[Path]) -> dict[Path, str]:
     if len(side_files) == 1:
         return {side_files[0]: f"{model}.data"}
     return {file: f"{model}.{number}.data" for number, file in enumerate(side_files)}
-
-
-def _companions(folder: Path) -> dict[Path, str]:
-    """A Hugging Face folder's config and tokenizer; never weights in another format, which would be stale."""
-    if not (folder / "config.json").is_file():
-        return {}
-    files = [path for path in visible_entries(folder) if path.is_file() and "-of-" not in path.name]
-    weights = {path for path in model_files(files) if path.suffix != ".model"}  # SentencePiece's extension too
-    return {path: path.name for path in files if path not in weights and path.suffix not in _OTHER_WEIGHT_SUFFIXES}
 
 
 _FLAGS_IN_HEADER, _CRC_IN_HEADER, _CRC_IN_DIRECTORY = 6, 14, 16

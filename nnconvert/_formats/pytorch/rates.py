@@ -14,7 +14,7 @@ from nnconvert._wording import plural
 
 
 def read_rates(checkpoint: Checkpoint) -> list[Rates]:
-    tables = tables_in(checkpoint.contents.root)
+    tables = tables_in(checkpoint.contents.root) | tables_in(checkpoint.contents.training_state)
     optimizers = {key: table for key, table in tables.items() if members(table.get("param_groups"))}
     return [*_optimizer_rates(checkpoint, optimizers), *_frozen_rates(checkpoint)]
 

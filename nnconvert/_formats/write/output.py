@@ -19,7 +19,7 @@ _SECOND_NS = 10**9
 
 
 class Stage:
-    """Files that are being written for one folder. They have their final names, so they can name each other."""
+    """Files that are being written in or below a folder. They have their final names, so they can name each other."""
 
     def __init__(self, folder: Path, scratch: Path, force: bool, inputs: Iterable[Path]) -> None:
         self.folder, self._force = folder, force
@@ -28,7 +28,10 @@ class Stage:
         self._new.mkdir()
         self._old.mkdir()
         self._names: dict[str, None] = {}
-        self._series: re.Pattern[str] | None = None
+        self._series: list[re.Pattern[str]] = []
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._names
 
     def path(self, name: str) -> Path:
         """Where to write `name`. If nothing is written there, an earlier file of that name is removed."""
@@ -43,46 +46,60 @@ class Stage:
             if os.path.lexists(target) and not self._force:
                 raise OutputError("this file exists. Add --force to replace it, or name another output with -o.")
         self._names[name] = None
+        (self._new / name).parent.mkdir(parents=True, exist_ok=True)
         return self._new / name
 
     def is_input(self, name: str) -> bool:
         return (self.folder / name).exists() and _identity(self.folder / name) in self._inputs
 
-    def replace_series(self, series: re.Pattern[str]) -> list[str]:
+    def replace_series(self, series: re.Pattern[str], subfolder: str = ".") -> list[str]:
         """Removes the other files with such names that we wrote, and returns those that we cannot show to be ours."""
-        self._series = series
-        others = [p for p in sorted(self.folder.iterdir()) if series.fullmatch(p.name) and p.name not in self._names]
-        for path in others:
-            if _time_past_mark(path) == 0:
-                self.path(path.name)
-        return [path.name for path in others if path.name not in self._names]
+        self._series.append(series)
+        names = [path.relative_to(self.folder).as_posix() for path in sorted((self.folder / subfolder).glob("*"))]
+        others = [name for name in names if series.fullmatch(name) and name not in self._names]
+        for name in others:
+            if _time_past_mark(self.folder / name) == 0:
+                self.path(name)
+        return [name for name in others if name not in self._names]
 
     def commit(self) -> None:
         written = [name for name in self._names if self.path(name).exists()]  # checks again, as time has passed
         earlier = {name: (self.folder / name).stat() for name in self._names if (self.folder / name).exists()}
         for name in written:
-            if self._series and self._series.fullmatch(name):
+            if any(series.fullmatch(name) for series in self._series):
                 _mark(self._new / name)
             if earlier and (name in earlier or self._series):  # new shards are as private as what they replace
                 _take_permissions(self._new / name, earlier.get(name) or next(iter(earlier.values())))
-        if len(self._names) == len(written) == 1:
+        subfolders = {self.folder / parent for name in written for parent in Path(name).parents}
+        created = sorted(path for path in subfolders if not path.exists())
+        if len(self._names) == len(written) == 1 and not created:
             self._publish(written[0])
             return
         try:
+            for path in created:
+                path.mkdir(exist_ok=True)
             for name in self._names if self._force else ():  # all go first, so that old and new files never mix
+                (self._old / name).parent.mkdir(parents=True, exist_ok=True)
                 with suppress(FileNotFoundError):
                     (self.folder / name).replace(self._old / name)
             for name in written:
                 self._publish(name)
         except BaseException:
-            for name in written:
-                with suppress(FileNotFoundError):
-                    if not (self._new / name).exists() or (self._new / name).samefile(self.folder / name):
-                        (self.folder / name).unlink()
-            for path in self._old.iterdir():
-                path.replace(self.folder / path.name)
+            self._take_back(written, created)
             raise
         self._old.rename(self._old.with_name("replaced"))
+
+    def _take_back(self, written: list[str], created: list[Path]) -> None:
+        for name in written:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                if not (self._new / name).exists() or (self._new / name).samefile(self.folder / name):
+                    (self.folder / name).unlink()
+        for name in self._names:
+            if os.path.lexists(self._old / name):
+                (self._old / name).replace(self.folder / name)
+        for path in reversed(created):
+            with suppress(OSError):
+                path.rmdir()
 
     def _publish(self, name: str) -> None:
         new, target = self._new / name, self.folder / name
@@ -141,7 +158,7 @@ def _identity(path: Path) -> tuple[int, int]:
 
 def _holds_earlier_files(scratch: Path) -> bool:
     with suppress(OSError):
-        return any((scratch / "old").iterdir())
+        return any(not path.is_dir() for path in (scratch / "old").rglob("*"))
     return False
 
 

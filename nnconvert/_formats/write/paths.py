@@ -2,11 +2,13 @@
 
 import re
 import warnings
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from nnconvert._errors import OutputError, OutputWarning, UsageError
+from nnconvert._formats.hub_names import ADAPTER, DIFFUSERS, TRANSFORMERS, HubName, hub_name, index_name, without_index
 from nnconvert._formats.open import PathLike
 from nnconvert._formats.write.output import Stage, names_a_folder
+from nnconvert._model.checkpoint import Checkpoint, Contents
 from nnconvert._wording import listing
 
 FORMATS = ("onnx", "safetensors", "pth", "npz")
@@ -25,17 +27,41 @@ def target_format(to: str | None, out: PathLike | None) -> str:
     return to
 
 
-def output_path(source: Path, out: PathLike | None, to: str, is_sharded: bool) -> Path:
-    """Beside `source` by default. In a folder, weights get the name that Hugging Face loaders look for."""
+def output_path(checkpoint: Checkpoint, out: PathLike | None, to: str, is_sharded: bool) -> Path:
+    """Beside the model by default. In a folder, weights get the name that their library looks for."""
+    source = checkpoint.path
     if out is None:
         source = source.resolve() if source.name in ("", "..") else source
         return source.with_name(f"{_stem(source)}.{to}")
-    path = Path(out)
-    if not names_a_folder(out) and (not is_sharded or path.suffix.lower() in _FORMAT_BY_SUFFIX):
-        return path
-    if to == "safetensors":
-        return path / "model.safetensors"
-    return path / ("pytorch_model.bin" if is_sharded else f"{_stem(source)}.{to}")
+    if not _is_folder(out, is_sharded):
+        return Path(out)
+    contents = checkpoint.contents
+    is_for_library = contents.folder and (hub_name(contents.files[0].name) or "config" in contents.metadata)
+    if to == "safetensors" or (to == "pth" and (is_sharded or is_for_library)):
+        return Path(out, library_name(contents, to))
+    return Path(out, f"{_stem(source)}.{to}")
+
+
+def fills_folder(checkpoint: Checkpoint, out: PathLike | None, is_sharded: bool = False) -> bool:
+    """Whether a folder is made from a folder, so that it is to get all that goes with the model."""
+    return checkpoint.contents.folder is not None and out is not None and _is_folder(out, is_sharded)
+
+
+def _is_folder(out: PathLike, is_sharded: bool) -> bool:
+    return names_a_folder(out) or (is_sharded and Path(out).suffix.lower() not in _FORMAT_BY_SUFFIX)
+
+
+def library_name(contents: Contents, to: str) -> str:
+    """The name under which the model's library looks for its weights as 'safetensors' or 'pth'."""
+    extension = "safetensors" if to == "safetensors" else "bin"
+    if known := hub_name(contents.files[0].name):
+        return known._replace(extension=extension).file
+    match contents.metadata:
+        case {"config": {"_diffusers_version": _}}:
+            return HubName(DIFFUSERS, extension).file
+        case {"adapter_config": _} if "config" not in contents.metadata:
+            return HubName(ADAPTER, extension).file
+    return HubName(TRANSFORMERS, extension).file
 
 
 def replace_earlier_weights(stage: Stage, name: str, *, is_sharded: bool) -> None:
@@ -43,15 +69,18 @@ def replace_earlier_weights(stage: Stage, name: str, *, is_sharded: bool) -> Non
 
     transformers prefers the single file to an index of shards, and diffusers the index.
     """
-    if name == "pytorch_model.bin" and (preferred := min(stage.folder.glob("model.safetensors*"), default=None)):
-        warnings.warn(f"transformers loads {preferred} in place of the new {name}", OutputWarning, 1)
-    single, index = Path(name), f"{name}.index.json"
+    single, index = PurePosixPath(name), index_name(name)
+    if (known := hub_name(single.name)) and known.extension == "bin":
+        safe = known._replace(extension="safetensors")
+        rivals = [stage.folder / single.with_name(rival) for rival in (safe.file, safe.index_file)]
+        if preferred := next(filter(Path.exists, rivals), None):
+            warnings.warn(f"transformers loads {preferred} in place of the new {name}", OutputWarning, 1)
     if is_sharded:
         stage.path(name)
     elif not (stage.folder / index).exists() or stage.is_input(index):
         return
-    shard = rf"{re.escape(single.stem)}-\d{{5}}-of-\d{{5}}{re.escape(single.suffix)}"
-    if others := stage.replace_series(re.compile(f"{shard}|{re.escape(index)}")):
+    shard = rf"{re.escape(name.removesuffix(single.suffix))}-\d{{5}}-of-\d{{5}}{re.escape(single.suffix)}"
+    if others := stage.replace_series(re.compile(f"{shard}|{re.escape(index)}"), str(single.parent)):
         raise OutputError(
             f"{stage.folder} holds {listing(others, 3)}, which a loader could take for the new weights. nnconvert "
             "removes only files that it knows it wrote, so move or delete these, or name another output with -o."
@@ -83,7 +112,7 @@ def default_source(folder: Path, to: str) -> Path:
 def _stem(source: Path) -> str:
     if source.is_dir():
         return source.name
-    name = source.name
+    name = without_index(source.name)
     for suffix in _OUTER_SUFFIXES:
         if name.lower().endswith(suffix):
             name = name[: -len(suffix)]

@@ -94,7 +94,7 @@ def copy(
 
     overflows.clear()  # tied values have been read once already
     with blaming(target.path):
-        files = write_copy(target, values, out, to, force=force, inputs=inputs, progress=progress)
+        files = write_copy(target, values, out, to, force=force, inputs=inputs, progress=progress, notes=report.notes)
     if overflows:
         report.notes.append(overflows.note("DST's dtype"))
     return replace(report, files=files, overflows=dict(overflows))

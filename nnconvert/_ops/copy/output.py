@@ -14,8 +14,9 @@ from nnconvert._errors import UnsupportedError, UsageError, blaming
 from nnconvert._formats.open import PathLike
 from nnconvert._formats.patch import check_patchable, patched_suffixes, write_patched
 from nnconvert._formats.patch.edits import byte_view
+from nnconvert._formats.write.file_plan import plan_files
 from nnconvert._formats.write.output import staged_folder
-from nnconvert._formats.write.paths import output_path, replace_earlier_weights, target_format
+from nnconvert._formats.write.paths import fills_folder, output_path, target_format
 from nnconvert._model.arrays import Array, array_chunks, computed_tensor
 from nnconvert._model.cast import cast, cast_array
 from nnconvert._model.checkpoint import Checkpoint
@@ -163,20 +164,22 @@ def write_copy(
     force: bool,
     inputs: list[Path],
     progress: Progress | None,
+    notes: list[str],
 ) -> list[Path]:
     if to is None:
         ties = find_ties(target.tensors)
         once = {name: tensor for name, tensor in values.items() if ties.get(name) not in values}
         meter = Meter(progress, sum(tensor.nbytes for tensor in once.values()))
-        return write_patched(target, once, out, force=force, inputs=inputs, track=meter.track)
+        return write_patched(target, once, out, force=force, inputs=inputs, track=meter.track, notes=notes)
     tensors = {name: values.get(name, tensor) for name, tensor in target.tensors.items()}
     tensors = {name: tensor for name, tensor in tensors.items() if tensor.storage is not None}
     if quantized := [name for name, tensor in tensors.items() if tensor.dtype.kind in ("quantized", "packed")]:
         raise UnsupportedError(f"{quantized[0]} is quantized, which --{to} cannot hold. Use a DST with real values.")
-    path = output_path(target.path, out, to, is_sharded=False)
+    path = output_path(target, out, to, is_sharded=False)
     meter = Meter(progress, sum(tensor.nbytes for tensor in tensors.values()))
     with staged_folder(path.parent, force=force, inputs=inputs) as stage:
-        staged = stage.path(path.name)
-        replace_earlier_weights(stage, path.name, is_sharded=False)
-        write_weights(staged, to, tensors, target, meter.track)
-    return [path]
+        is_whole = fills_folder(target, out)
+        plan = plan_files(stage, target.with_tensors(tensors), path.name, to, None, notes, fills_folder=is_whole)
+        for name, held in plan.items():
+            write_weights(stage.path(name), to, held or {}, target, meter.track)
+    return [path.parent / name for name in plan]

@@ -172,7 +172,7 @@ def describe_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
     """The header's facts, then what was saved beside the weights."""
     summary = _Summary()
     described = {key: summary.of(value) for key, value in checkpoint.contents.metadata.items()}
-    for key, value in _beside_the_weights(checkpoint):
+    for key, value in [*_beside_the_weights(checkpoint), *checkpoint.contents.training_state.items()]:
         if len(described) < _MOST_MEMBERS and not _is_model(value):
             described[key] = summary.of(value)
     return described
