@@ -41,7 +41,7 @@ LINES = {
     "profile": ["{} --runs 1 --device cpu"],
     "build": ["spec.json --weights {} --module layer -o out.onnx --force"],
 }
-VALUES = {"--model": ["marked_net.py:Net"], "--args": ["{}"]}
+VALUES = {"--model": ["marked_net.py:Net"], "--args": ["{}"], "--code": ["marked_net.py"], "--method": ["forward"]}
 
 
 class Marker:

@@ -38,7 +38,7 @@ def command(
         init=init,
         seed=seed,
         weights=options.open_and_report(weights, key=key, module=module) if weights else None,
-        input_shapes=options.parse_input_shapes(input_shape),
+        input_shapes=input_shape,
         trust_code=trust_code,
         force=force,
     )

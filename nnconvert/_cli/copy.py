@@ -7,6 +7,7 @@ from nnconvert._cli import options
 from nnconvert._cli.json_output import print_json
 from nnconvert._cli.terminal import print_lines, print_notes, progress_bar
 from nnconvert._errors import UsageError
+from nnconvert._model.sizes import parse_sizes
 
 if TYPE_CHECKING:
     from nnconvert._ops.copy.report import CopyReport
@@ -106,7 +107,7 @@ def _parse_permutation(text: str) -> tuple[str, tuple[int, ...]]:
     glob, _, axes = text.rpartition("=")
     if not glob:
         raise UsageError(f"--permute takes GLOB=AXES, such as '*.kernel=3,2,0,1', not {text!r}.")
-    return glob, options.parse_sizes(axes, "--permute")
+    return glob, parse_sizes(axes, "--permute")
 
 
 def _show(report: "CopyReport", as_json: bool, in_full: bool, saved_map: Path | None) -> None:

@@ -43,6 +43,16 @@ def command(
         str | None, typer.Option(metavar="2GB", help="Write Hugging Face shards.", rich_help_panel=_WEIGHTS)
     ] = None,
     input_shape: options.InputShapes = None,
+    take_output: options.TakeOutputs = None,
+    output_names: options.OutputNames = None,
+    dynamic: Annotated[
+        str | None,
+        typer.Option(
+            metavar="AXES",
+            help="Axes that take other sizes: auto (all that can), batch, none, or a list such as 0,2,3.",
+            rich_help_panel=_ONNX,
+        ),
+    ] = None,
     opset: Annotated[
         int | None, typer.Option(metavar="N", help="Exactly this opset, from 17 up.", rich_help_panel=_ONNX)
     ] = None,
@@ -52,8 +62,10 @@ def command(
     ] = None,
     no_verify: Annotated[bool, typer.Option("--no-verify", help="Skip the comparison.", rich_help_panel=_ONNX)] = False,
     device: options.Device = "cpu",
+    code: options.Code = None,
     model: options.ModelSpec = None,
     args: options.ModelArgs = None,
+    method: options.Method = None,
     trust_code: options.TrustCode = False,
     key: options.Key = None,
     all_tensors: options.All = False,
@@ -74,8 +86,6 @@ def command(
     if len(chosen) > 1:
         raise UsageError(f"--{chosen[0]} and --{chosen[1]} exclude each other. Export one at a time.")
     to = target_format(chosen[0] if chosen else None, out)
-    if to == "onnx" and match:
-        raise UsageError("--match picks tensors, and a graph needs all of its own. Use --module for a part.")
     if file is None:
         file = default_source(Path(), to)
         print_notes([f"exporting {file}"])
@@ -92,10 +102,15 @@ def command(
             rename=options.parse_renames(rename),
             tied=tied,
             max_shard_size=max_shard_size,
-            input_shapes=options.parse_input_shapes(input_shape),
+            input_shapes=input_shape,
+            take_output=take_output or (),
+            output_names=output_names or (),
+            dynamic=dynamic,
             opset=opset,
+            code=code,
             model=model,
             args=args,
+            method=method,
             trust_code=trust_code,
             reference=reference,
             verify=not no_verify,

@@ -10,8 +10,9 @@ from nnconvert._wording import bytes_text, plural, shape_text
 def show(result: OnnxExport) -> None:
     model, *data = result.files
     beside = f" with its weights in {data[0].name}" if data else ""
+    guess = [Styled(", fixed at a guessed input size", "yellow")] if result.fixed_at_guess else []
     lines: list[Line] = [
-        ["wrote ", Styled(str(model), "bold"), f"{beside}: {bytes_text(result.bytes)}, opset {result.opset}"]
+        ["wrote ", Styled(str(model), "bold"), f"{beside}: {bytes_text(result.bytes)}, opset {result.opset}", *guess]
     ]
     rows = [[f"  {value.name}", value.dtype, axes_text(value.shape)] for value in (*result.inputs, *result.outputs)]
     verdict = _verdict(result.proof) if result.proof else [Styled("not verified", "yellow")]

@@ -1,6 +1,5 @@
 """Arguments and options that several commands share."""
 
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -41,11 +40,35 @@ Graph = Annotated[
 InputShapes = Annotated[
     list[str] | None,
     typer.Option(
-        "--input-shape", metavar="1,3,224,224", help="An input's whole shape, batch included; once per input."
+        "--input-shape",
+        metavar="1,3,224,224",
+        help="An input's whole shape, batch included, as [NAME=]SIZES[:DTYPE]; once per input.",
     ),
 ]
 Device = Annotated[
     Literal["auto", "cpu", "cuda"], typer.Option("--device", case_sensitive=False, help="Where to run the model.")
+]
+TakeOutputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--take-output", metavar="NAME|INDEX", help="Keep only this output, layer or inner value; repeatable."
+    ),
+]
+OutputNames = Annotated[
+    str | None, typer.Option("--output-names", metavar="A,B", help="Names for the outputs, in order.")
+]
+Code = Annotated[
+    Path | None,
+    typer.Option(
+        "--code",
+        metavar="PATH",
+        help="A folder, .py file or notebook in which to find the model. Its code may run.",
+        rich_help_panel=CODE,
+    ),
+]
+Method = Annotated[
+    str | None,
+    typer.Option("--method", metavar="NAME", help="Call this method in place of forward.", rich_help_panel=CODE),
 ]
 ModelSpec = Annotated[
     str | None,
@@ -57,24 +80,12 @@ ModelSpec = Annotated[
     ),
 ]
 ModelArgs = Annotated[
-    str | None, typer.Option("--args", metavar="JSON", help="Arguments for --model.", rich_help_panel=CODE)
+    str | None, typer.Option("--args", metavar="JSON", help="Arguments for the class or factory.", rich_help_panel=CODE)
 ]
 TrustCode = Annotated[
     bool,
     typer.Option("--trust-code", help="Run the code that the model or spec holds or names.", rich_help_panel=CODE),
 ]
-
-
-def parse_sizes(text: str, option: str) -> tuple[int, ...]:
-    """Whole numbers as people type them: 3,3 or 3x3 or (3, 3)."""
-    parts = re.split(r"\s*[,xX\u00d7;]\s*|\s+", text.strip(" ()[]").removesuffix(","))
-    if not all(re.fullmatch(r"-?[0-9]{1,18}", part) for part in parts):
-        raise UsageError(f"{option} takes whole numbers, such as 3,3 or 3x3, not {text!r}.")
-    return tuple(map(int, parts))
-
-
-def parse_input_shapes(texts: list[str] | None) -> list[tuple[int, ...]] | None:
-    return [parse_sizes(text, "--input-shape") for text in texts] if texts else None
 
 
 def parse_renames(texts: list[str] | None) -> dict[str, str]:

@@ -36,8 +36,10 @@ def command(
         int | None, typer.Option(min=1, metavar="N", help="Timed runs. By default, as many as fit a few seconds.")
     ] = None,
     as_json: options.Json = False,
+    code: options.Code = None,
     model: options.ModelSpec = None,
     args: options.ModelArgs = None,
+    method: options.Method = None,
     trust_code: options.TrustCode = False,
     key: options.Key = None,
     module: options.SubModule = None,
@@ -54,12 +56,14 @@ def command(
     with progress_bar("Timing") as progress:
         result = profile(
             checkpoint,
-            input_shapes=options.parse_input_shapes(input_shape),
+            input_shapes=input_shape,
             backward=backward,
             device=device,
             runs=runs,
+            code=code,
             model=model,
             args=args,
+            method=method,
             trust_code=trust_code,
             progress=progress,
         )

@@ -22,8 +22,10 @@ def command(
     match: options.Match = None,
     weights: options.Weights = None,
     graph: options.Graph = None,
+    code: options.Code = None,
     model: options.ModelSpec = None,
     args: options.ModelArgs = None,
+    method: options.Method = None,
     trust_code: options.TrustCode = False,
 ) -> None:
     """Say whether training was layerwise scaled, and find layers of an unhealthy scale.
@@ -38,9 +40,11 @@ def command(
         result = scaling(
             checkpoint,
             activations=activations,
-            input_shapes=options.parse_input_shapes(input_shapes),
+            input_shapes=input_shapes,
+            code=code,
             model=model,
             args=args,
+            method=method,
             trust_code=trust_code,
             progress=progress,
         )

@@ -9,6 +9,7 @@ from nnconvert._cli import options
 from nnconvert._cli.json_output import print_json
 from nnconvert._cli.terminal import print_lines, print_notes
 from nnconvert._errors import UsageError
+from nnconvert._model.sizes import parse_sizes
 
 _LAYER = "One layer"
 
@@ -39,8 +40,10 @@ def command(
     channels: Annotated[int | None, _layer_option("--channels", "C", "Output channels, for the full shape.")] = None,
     batch: Annotated[int | None, _layer_option("--batch", "N", "Batch size, for the full shape.")] = None,
     layout: Annotated[str | None, _layer_option("--layout", "ORDER", "nchw (default) or nhwc.")] = None,
+    code: options.Code = None,
     model: options.ModelSpec = None,
     args: options.ModelArgs = None,
+    method: options.Method = None,
     trust_code: options.TrustCode = False,
     key: options.Key = None,
     module: options.SubModule = None,
@@ -53,17 +56,15 @@ def command(
     Example: nnconvert shapes --kernel 3 --stride 2
     """
     sizes = {"kernel": kernel, "stride": stride, "input": input, "dilation": dilation, "output_padding": output_padding}
-    layer: dict[str, Any] = {
-        name: options.parse_sizes(text, _flag(name)) for name, text in sizes.items() if text is not None
-    }
+    layer: dict[str, Any] = {name: parse_sizes(text, _flag(name)) for name, text in sizes.items() if text is not None}
     if padding is not None:
-        layer["padding"] = padding if padding.strip()[:1].isalpha() else options.parse_sizes(padding, "--padding")
+        layer["padding"] = padding if padding.strip()[:1].isalpha() else parse_sizes(padding, "--padding")
     layer |= _given(ceil=ceil or None, op=op, convention=convention, channels=channels, batch=batch, layout=layout)
-    code: dict[str, Any] = _given(model=model, args=args, trust_code=trust_code or None)
+    supplied: dict[str, Any] = _given(code=code, model=model, args=args, method=method, trust_code=trust_code or None)
     if file is None:
         _show_layer(
             layer,
-            _given(input_shape=input_shapes, key=key, module=module, weights=weights, graph=graph) | code,
+            _given(input_shape=input_shapes, key=key, module=module, weights=weights, graph=graph) | supplied,
             as_json,
         )
         return
@@ -76,9 +77,8 @@ def command(
     from nnconvert._cli.shapes_view import model_lines
     from nnconvert._ops.shapes import shapes
 
-    typed_shapes = options.parse_input_shapes(input_shapes)
     checkpoint = options.open_and_report(file, key=key, module=module, weights=weights, graph=graph)
-    result = shapes(checkpoint, input_shapes=typed_shapes, **code)
+    result = shapes(checkpoint, input_shapes=input_shapes, **supplied)
     if as_json:
         print_json(result)
     else:

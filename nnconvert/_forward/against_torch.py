@@ -1,7 +1,6 @@
 """Holds what onnxruntime computed against PyTorch, layer by layer."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,17 +9,15 @@ from nnconvert._forward.closeness import HALF, Agreement, NoProofError, Toleranc
 from nnconvert._forward.ort_sessions import OrtSessions
 from nnconvert._forward.trials import Trial
 from nnconvert._model.arrays import Array
+from nnconvert._runtime.call import Call
 from nnconvert._runtime.trace import RoundedSampling, Trace, trace
 from nnconvert._wording import shape_text
-
-if TYPE_CHECKING:
-    from torch import nn
 
 # Past this share of their scale, outputs are no longer the model's, however sound each layer is.
 _LARGEST_HALF_ERROR = 0.1
 
 
-def compare_layers(sessions: OrtSessions, model: "nn.Module", trial: Trial, tolerance: Tolerance) -> Agreement:
+def compare_layers(sessions: OrtSessions, model: Call, trial: Trial, tolerance: Tolerance) -> Agreement:
     inputs, names = trial.inputs, sessions.layers
     wanted, found = trace(model, inputs, names, {}), trial.results.result()
     if _first_nan(wanted):  # it may take a root or a logarithm of its input
@@ -43,7 +40,7 @@ def compare_layers(sessions: OrtSessions, model: "nn.Module", trial: Trial, tole
     return Agreement(len(wanted.layers), worst(outputs, wanted.outputs).relative)
 
 
-def _wrong_steps(model: "nn.Module", inputs: Sequence[Array], found: Trace, tolerance: Tolerance) -> Iterator[str]:
+def _wrong_steps(model: Call, inputs: Sequence[Array], found: Trace, tolerance: Tolerance) -> Iterator[str]:
     """Tells a wrong layer from rounding that grew with depth, by feeding each torch layer onnxruntime's own input.
 
     A layer may still magnify one rounding, as a norm of nearly equal values does. That is measured, by moving its
@@ -57,7 +54,7 @@ def _wrong_steps(model: "nn.Module", inputs: Sequence[Array], found: Trace, tole
     alone = run(0)
     with RoundedSampling():
         moved = [run(tolerance.step), run(-tolerance.step)]
-    modules = dict(model.named_modules())
+    modules = dict(model.module.named_modules())
     for name, wanted in alone.layers.items():
         if has_nan(wanted):
             return
@@ -99,7 +96,7 @@ def _nudged(arrays: Sequence[Array], step: float) -> list[Array]:
     ]
 
 
-def _advice(model: "nn.Module", inputs: Sequence[Array], wanted: Trace, tolerance: Tolerance) -> str:
+def _advice(model: Call, inputs: Sequence[Array], wanted: Trace, tolerance: Tolerance) -> str:
     if not has_nan(wanted.outputs) and worst(trace(model, inputs, (), {}).outputs, wanted.outputs).absolute:
         return "The model gives other results on each run, even in evaluation mode. If it should, add --no-verify."
     if tolerance is HALF:

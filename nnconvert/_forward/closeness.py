@@ -11,6 +11,7 @@ from nnconvert._wording import shape_text
 
 # Other roundings may move a result this many times further than the ones that were measured.
 _MARGIN = 10
+_SMALLEST_FILLER = 1e4
 
 
 class Tolerance(NamedTuple):
@@ -68,7 +69,10 @@ def gap(found: Array, wanted: Array) -> Gap:
     with np.errstate(invalid="ignore", over="ignore"):
         absolute = _largest(found - wanted)
     if math.isfinite(absolute):
-        return Gap(absolute, _largest(wanted))
+        scale = _largest(wanted)
+        if scale >= _SMALLEST_FILLER:  # a mask's -1e9 would make any error look small
+            scale = _largest(wanted[(np.abs(wanted) < _SMALLEST_FILLER) | (found != wanted)]) or scale
+        return Gap(absolute, scale)
     finite = np.isfinite(found) & np.isfinite(wanted)
     if (found[~finite] != wanted[~finite]).any():
         kind = "NaN" if np.isnan(found).any() else "infinity" if np.isinf(found).any() else "numbers"

@@ -10,13 +10,14 @@ from nnconvert._formats.write.onnx import data_path, ir_version
 from nnconvert._formats.write.output import staged_folder
 from nnconvert._forward.forward import OnnxRequest
 from nnconvert._forward.model_code import ModelCode
-from nnconvert._forward.onnx_model import write
+from nnconvert._forward.onnx_model import OnnxModel, write
 from nnconvert._forward.proof import Proof
 from nnconvert._forward.resolve import resolve
+from nnconvert._forward.user_model import ModelOrigin
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import BFLOAT16, FLOAT16, FLOAT32, DType
 from nnconvert._model.graph import Port
-from nnconvert._model.inputs import unnamed
+from nnconvert._model.notes import GuessNote
 from nnconvert._progress import Meter, Progress
 
 if TYPE_CHECKING:
@@ -44,6 +45,8 @@ class OnnxExport:
     outputs: list[OnnxValue]
     proof: Proof | None
     notes: list[str]
+    model: ModelOrigin | None = None  # where code was searched for it
+    fixed_at_guess: bool = False  # the input's size was guessed, and the file takes no other
 
 
 def export_onnx(
@@ -58,13 +61,15 @@ def export_onnx(
 ) -> OnnxExport:
     """Nothing is left at `out` unless the verification passes."""
     _check(request, reference)
+    if checkpoint.match is not None:
+        raise UsageError("--match picks tensors, and a graph needs all of its own. Use --module for a part.")
     sources = [*checkpoint.contents.files, *filter(None, [reference])]
     with blaming(checkpoint.path), staged_folder(out.parent, force=force, inputs=sources) as stage:
         path = stage.path(out.name)
         recorded = _read_reference(checkpoint, reference, request.dtype) if reference else None
-        if recorded and not request.inputs:
-            request = replace(request, inputs=unnamed([x.shape for x in recorded.inputs]))
-        forward = resolve(checkpoint, code, "export {} --onnx", request.inputs)
+        if recorded:
+            request = replace(request, inputs=recorded.completing(request.inputs))
+        forward = resolve(checkpoint, code, "export {} --onnx", request.inputs, progress)
         if request.opset is not None and not forward.onnx_file:
             ir_version(request.opset)  # refuses an unknown opset before any long work
         model = forward.onnx_model(request)
@@ -82,9 +87,18 @@ def export_onnx(
             stage.path(written[1].name)
         size = sum(file.stat().st_size for file in written)
     files = [out.with_name(file.name) for file in written]
+    inputs, outputs = _values(model.inputs), _values(model.outputs)
+    is_fixed = not request.inputs and _is_fixed_at_guess(model)
     return OnnxExport(
-        "onnx", files, size, model.opset, _values(model.inputs), _values(model.outputs), model.proof, model.notes
+        "onnx", files, size, model.opset, inputs, outputs, model.proof, model.notes, forward.origin, is_fixed
     )
+
+
+def _is_fixed_at_guess(model: OnnxModel) -> bool:
+    """A vector of features has the one size that its weights allow. A picture or a sequence may not."""
+    open_ended = [port for port in model.inputs if len(port.axes) > (2 if port.dtype.kind == "float" else 1)]
+    is_guess = any(isinstance(note, GuessNote) for note in model.notes)
+    return is_guess and any(all(isinstance(axis, int) for axis in port.axes[1:]) for port in open_ended)
 
 
 def _check(request: OnnxRequest, reference: Path | None) -> None:

@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, NamedTuple
 from nnconvert._forward.onnx_model import OnnxModel
 from nnconvert._model.dtype import DType
 from nnconvert._model.graph import Graph
-from nnconvert._model.inputs import InputSpec
+from nnconvert._model.inputs import Dynamic, InputSpec
 from nnconvert._model.tensor import Shape
 
 if TYPE_CHECKING:
-    from torch import nn
-
+    from nnconvert._forward.user_model import ModelOrigin
     from nnconvert._runtime.examples import Examples
     from nnconvert._runtime.runner import Runner
 
@@ -30,6 +29,9 @@ class OnnxRequest:
     dtype: DType | None = None
     verify: bool = True
     device: str = "cpu"
+    dynamic: Dynamic | None = None
+    take_outputs: Sequence[str] = ()
+    output_names: Sequence[str] = ()
 
 
 class ShapeGraph(NamedTuple):
@@ -38,7 +40,6 @@ class ShapeGraph(NamedTuple):
 
 
 class TorchModel(NamedTuple):
-    module: "nn.Module"
     examples: "Examples"
     graph: Graph | None  # if its layers are stored
     notes: list[str]
@@ -47,6 +48,7 @@ class TorchModel(NamedTuple):
 class Forward(ABC):
     has_own_sizes = False  # so it cannot be exported again at others
     onnx_file: Path | None = None  # one that runs as it is
+    origin: "ModelOrigin | None" = None  # of a model that code built
 
     @abstractmethod
     def onnx_model(self, request: OnnxRequest) -> OnnxModel: ...

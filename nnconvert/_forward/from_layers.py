@@ -1,20 +1,32 @@
 """The direct export: a forward pass that the file's stored layers determine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
+from nnconvert._errors import NnconvertError
 from nnconvert._forward.forward import DEFAULT_OPSET, Forward, OnnxRequest, ShapeGraph, TorchModel
 from nnconvert._forward.onnx_model import OnnxModel
 from nnconvert._frontends.input_shape import lower_with_guess
 from nnconvert._frontends.lower import lower
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import FLOAT32
-from nnconvert._model.inputs import InputSpec, shapes_in
+from nnconvert._model.graph import Graph
+from nnconvert._model.inputs import BATCH, InputSpec, shapes_in
 from nnconvert._model.notes import GuessNote
+from nnconvert._model.tensor import Shape
 
 if TYPE_CHECKING:
     from nnconvert._runtime.runner import Runner
+
+# From a size and the number of its axis, so that height and width part.
+_RESIZINGS: tuple[Callable[[int, int], int], ...] = (
+    lambda size, turn: (size // 2 | 1) + 2 * turn,
+    lambda size, turn: size + 1 + 2 * turn,
+    lambda size, turn: size + 32,
+    lambda size, turn: size * 2,
+)
 
 
 class StoredLayers(Forward):
@@ -28,7 +40,30 @@ class StoredLayers(Forward):
         for layer in graph.layers:
             name = layer.name if layer.name not in layers else f"{layer.name}#{len(layers)}"
             layers[name] = tuple(port.name for port in layer.outputs)
-        return OnnxModel(graph, graph.constants, opset, graph.inputs, graph.outputs, layers, list(graph.notes))
+        trials = self._trial_shapes(graph) if request.verify else []
+        return OnnxModel(graph, graph.constants, opset, graph.inputs, graph.outputs, layers, list(graph.notes), trials)
+
+    def _trial_shapes(self, graph: Graph) -> list[list[Shape]]:
+        """Two batches, and another size of the other dynamic axes: a smaller one, which is quicker, if it fits."""
+        from nnconvert._forward.trials import trial_shapes
+
+        trials = trial_shapes(graph.inputs)
+        symbols = list(
+            dict.fromkeys(a for port in graph.inputs for a in port.axes if isinstance(a, str) and a != BATCH)
+        )
+        for resize in _RESIZINGS if symbols else ():
+            shapes = [
+                tuple(
+                    resize(size, symbols.index(axis)) if axis in symbols else size
+                    for axis, size in zip(port.axes, port.shape, strict=True)
+                )
+                for port in graph.inputs
+            ]
+            if min(size for shape in shapes for size in shape) > 0 and shapes not in trials:
+                with suppress(NnconvertError):
+                    lower(self._checkpoint, shapes)
+                    return [*trials, shapes]
+        return trials
 
     def shape_graph(self, inputs: Sequence[InputSpec] | None) -> ShapeGraph:
         graph = lower_with_guess(self._checkpoint, shapes_in(inputs))
@@ -38,12 +73,11 @@ class StoredLayers(Forward):
     def torch_model(self, inputs: Sequence[InputSpec] | None) -> TorchModel | None:
         graph = lower_with_guess(self._checkpoint, shapes_in(inputs))
         reference = self.reference_model()
-        if reference is None or reference.module is None:
+        if reference is None or reference.call is None:
             return None
-        from nnconvert._runtime.examples import find_examples
+        from nnconvert._runtime.examples import Examples
 
-        specs = [InputSpec(None, port.shape, port.dtype) for port in graph.inputs]
-        return TorchModel(reference.module, find_examples(reference.module, specs), graph, [])
+        return TorchModel(Examples(reference.call, graph.inputs), graph, [])
 
     def reference_model(self) -> "Runner | None":
         from nnconvert._runtime.runner import own_framework

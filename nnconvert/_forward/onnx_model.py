@@ -18,8 +18,6 @@ if TYPE_CHECKING:
 
     from nnconvert._formats.write.stream import Track
 
-BATCH = "batch"
-
 
 @dataclass(frozen=True)
 class OnnxModel:
@@ -30,6 +28,7 @@ class OnnxModel:
     outputs: list[Port]
     layers: dict[str, tuple[str, ...]] = field(default_factory=dict)  # the values that each gives, in running order
     notes: list[str] = field(default_factory=list)
+    trial_shapes: Sequence[Sequence[Shape]] = ()  # to verify it at, the example first; by default, two batches
     proof: Proof | None = None  # where the route had to verify the model in order to choose it
 
     @property

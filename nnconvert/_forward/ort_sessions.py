@@ -28,8 +28,11 @@ class OrtSessions:
             probe.write_bytes(outline(path) + extra_outputs(model))
             self._probe = Session(probe, self.device, optimise=False, prepack=False)
 
+    def outputs(self, inputs: Sequence[Array]) -> list[Array]:
+        return self._session.run(inputs)
+
     def run(self, inputs: Sequence[Array]) -> Results:
         arrays = dict(zip((value.name for value in self._probe.outputs), self._probe.run(inputs), strict=True))
         layers = {name: [arrays[value] for value in values] for name, values in self.layers.items()}
         unfused = [arrays[value.name] for value in self._session.outputs]
-        return Results(self._session.run(inputs) if layers else unfused, unfused, layers)
+        return Results(self.outputs(inputs) if layers else unfused, unfused, layers)

@@ -1,6 +1,7 @@
 """The user's own recorded forward pass: an .npz of input0.. and output0.."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +12,8 @@ from nnconvert._forward.closeness import gaps, has_nan
 from nnconvert._forward.onnx_model import OnnxModel, check_fit
 from nnconvert._forward.proof import WORDINGS, Proof
 from nnconvert._model.arrays import Array, numpy_dtype, to_array
+from nnconvert._model.dtype import BY_NAME, FLOAT32
+from nnconvert._model.inputs import InputSpec
 from nnconvert._model.tensor import Tensor
 from nnconvert._runtime.session import Session
 from nnconvert._wording import listing, plural
@@ -24,6 +27,20 @@ class ReferenceRun(NamedTuple):
     inputs: list[Array]
     outputs: list[Array]
     tolerance: float  # as a share of the largest expected value
+
+    def completing(self, typed: Sequence[InputSpec] | None) -> list[InputSpec]:
+        """The typed inputs, with what this run shows of their shapes and dtypes."""
+        if typed and len(typed) != len(self.inputs):
+            return list(typed)
+        specs = typed or [InputSpec(None, array.shape) for array in self.inputs]
+        return [spec if spec.dtype else _like(spec, array) for spec, array in zip(specs, self.inputs, strict=True)]
+
+
+def _like(spec: InputSpec, array: Array) -> InputSpec:
+    dtype = BY_NAME[array.dtype.name]
+    if dtype.kind not in ("int", "uint", "bool") or not array.size:
+        return spec._replace(dtype=FLOAT32)
+    return spec._replace(dtype=dtype, index_range=(int(array.min()), int(array.max())))
 
 
 def read_reference(path: Path, is_half: bool) -> ReferenceRun:
@@ -42,6 +59,9 @@ def read_reference(path: Path, is_half: bool) -> ReferenceRun:
     if has_nan(outputs):
         with blaming(path):
             raise UsageError("the reference's outputs hold NaN, which would prove nothing. Record another input.")
+    if not any(array.size for array in outputs):
+        with blaming(path):
+            raise UsageError("the reference's outputs are empty, which would prove nothing. Record another input.")
     return ReferenceRun(inputs, outputs, _HALF_TOLERANCE if is_half else _TOLERANCE)
 
 

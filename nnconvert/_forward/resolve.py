@@ -12,9 +12,16 @@ from nnconvert._frontends.lower import check_supported
 from nnconvert._layers.errors import NeedsCodeError
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.inputs import InputSpec, shapes_in
+from nnconvert._progress import Progress
 
 
-def resolve(checkpoint: Checkpoint, code: ModelCode, usage: str, inputs: Sequence[InputSpec] | None = None) -> Forward:
+def resolve(
+    checkpoint: Checkpoint,
+    code: ModelCode,
+    usage: str,
+    inputs: Sequence[InputSpec] | None = None,
+    progress: Progress | None = None,
+) -> Forward:
     """The stored layers come first: a file's code runs only where it is both trusted and needed.
 
     `usage` is the command that a refusal should suggest, with {} for the file.
@@ -23,12 +30,14 @@ def resolve(checkpoint: Checkpoint, code: ModelCode, usage: str, inputs: Sequenc
         raise UsageError(
             "--input-shape takes sizes from 1 up. Give a real batch size, such as 1: the batch stays dynamic."
         )
-    if code.model is None and (stored := _stored_forward(checkpoint, code, usage, inputs)):
+    if not code.names_code and (stored := _stored_forward(checkpoint, code, usage, inputs)):
+        if code.method not in (None, "forward"):
+            raise UsageError("--method names a method of the model's class. Give that with --code or --model.")
         return stored
     from nnconvert._forward.from_code import CodeForward
     from nnconvert._forward.user_model import user_model
 
-    return CodeForward(checkpoint, user_model(checkpoint, code))
+    return CodeForward(checkpoint, user_model(checkpoint, code), code)
 
 
 def _stored_forward(

@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
-import numpy as np
-
-from nnconvert._forward.onnx_model import BATCH
 from nnconvert._forward.ort_sessions import Results
-from nnconvert._model.arrays import Array, numpy_dtype
+from nnconvert._model.arrays import Array
 from nnconvert._model.graph import Port
+from nnconvert._model.inputs import BATCH
 from nnconvert._model.tensor import Shape
 
 
@@ -30,16 +28,3 @@ def trial_shapes(inputs: Sequence[Port]) -> list[list[Shape]]:
     if not isinstance(batch, str) or any(len(port.axes) != len(port.shape) for port in inputs):
         return [shapes]
     return [shapes, [tuple(n + (axis == batch) for axis, n in zip(p.axes, p.shape, strict=True)) for p in inputs]]
-
-
-def random_inputs(ports: Sequence[Port], shapes: Sequence[Shape]) -> list[Array]:
-    """Seeded: standard normal floats, and indices within their range."""
-    generator = np.random.default_rng(0)
-
-    def values(port: Port, shape: Shape) -> Array:
-        if port.index_range or port.dtype.kind != "float":
-            lowest, highest = port.index_range or (0, 1)
-            return generator.integers(lowest, highest, shape, endpoint=True)
-        return generator.standard_normal(shape, np.float32)
-
-    return [values(port, shape).astype(numpy_dtype(port.dtype)) for port, shape in zip(ports, shapes, strict=True)]

@@ -27,6 +27,7 @@ class UserModel(NamedTuple):
     notes: list[str]
     origin: ModelOrigin | None = None
     hints: tuple[InputHint, ...] = ()  # the best first
+    doubts: tuple[str, ...] = ()  # reasons why matching this module would prove nothing
 
 
 def user_model(checkpoint: Checkpoint, code: ModelCode) -> UserModel:

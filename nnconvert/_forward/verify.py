@@ -12,12 +12,14 @@ from nnconvert._forward.closeness import HALF, SINGLE, Agreement, NoProofError, 
 from nnconvert._forward.onnx_model import OnnxModel, axes_text, fits
 from nnconvert._forward.ort_sessions import OrtSessions
 from nnconvert._forward.proof import WORDINGS, Proof
-from nnconvert._forward.trials import Trial, random_inputs, trial_shapes
+from nnconvert._forward.trials import Trial, trial_shapes
 from nnconvert._model.arrays import Array
 from nnconvert._model.graph import Graph
+from nnconvert._model.random_inputs import SPREADS, Spread, random_inputs
 from nnconvert._runtime.runner import Runner
-from nnconvert._wording import shape_text
+from nnconvert._wording import listing, shape_text
 
+_OTHER_SEEDS = (2, 3, 4, 5)  # a few, since two labels may be drawn alike
 _ADVICE = "Try another --input-shape or --opset. With --no-verify, export writes it untried."
 
 
@@ -28,20 +30,50 @@ def verify(
 
     Raises MismatchError if it is wrong. `against` is called while onnxruntime loads and runs the file.
     """
-    notes = list(model.notes)
+    notes, tolerance = list(model.notes), HALF if is_half else SINGLE
     try:
         with ThreadPoolExecutor(1) as background:
             loading = background.submit(OrtSessions, path, model, device)
-            trials = [
-                Trial(inputs, background.submit(lambda arrays: loading.result().run(arrays), inputs))
-                for inputs in (random_inputs(model.inputs, shapes) for shapes in trial_shapes(model.inputs))
-            ]
+            choosing = background.submit(lambda: _telling_spread(model, loading.result(), tolerance))
             runner, sessions = _runner(against, notes), loading.result()
-            proof = runner and _compared(sessions, runner, trials, HALF if is_half else SINGLE, notes)
+            spread, doubt = choosing.result()
+            trials = [
+                Trial(inputs, background.submit(sessions.run, inputs))
+                for shapes in model.trial_shapes or trial_shapes(model.inputs)
+                for inputs in [random_inputs(model.inputs, shapes, spread=spread)]
+            ]
+            proof = runner and _compared(sessions, runner, trials, tolerance, notes)
+            if proof and doubt:
+                return unproved(replace(model, proof=proof, notes=notes), [doubt])
             proof = proof or _by_shapes(model, trials, sessions.device, notes)
     except UnsupportedError as error:
         raise UnsupportedError(f"{error.args[0]}\n{_ADVICE}") from error
     return replace(model, proof=proof, notes=notes)
+
+
+def unproved(model: OnnxModel, doubts: Sequence[str]) -> OnnxModel:
+    """The model without its claim of a match, if there are `doubts`: reasons why agreement proves nothing."""
+    proof = model.proof
+    if proof and doubts:
+        proof = replace(proof, wording=WORDINGS["shapes"], level="shapes", layers_compared=0, error=None)
+    return replace(model, proof=proof, notes=[*model.notes, *(f"not proved: {doubt}." for doubt in doubts)])
+
+
+def _telling_spread(model: OnnxModel, sessions: OrtSessions, tolerance: Tolerance) -> tuple[Spread, str | None]:
+    """Random values at which a comparison could fail; or if there are none, why not."""
+    # Where no layers are compared, a constant would pass for outputs that move by less than the tolerance.
+    least = 0.0 if model.layers else tolerance.output
+    doubts = []
+    for spread in SPREADS:
+        first = sessions.outputs(random_inputs(model.inputs, spread=spread))
+        others = (sessions.outputs(random_inputs(model.inputs, None, seed, spread)) for seed in _OTHER_SEEDS)
+        if empty := [port.name for port, array in zip(model.outputs, first, strict=True) if not array.size]:
+            doubts.append(f"on random input {listing(empty, 3)} came out empty, so there was nothing to compare")
+        elif not any(worst(other, first).relative > least for other in others):
+            doubts.append("on random input the outputs do not depend on the input, or too little to compare")
+        else:
+            return spread, None
+    return "normal", f"{doubts[0]}. A --reference with a real sample can prove it"
 
 
 def _runner(against: Callable[[], Runner | None], notes: list[str]) -> Runner | None:
@@ -74,10 +106,10 @@ def _compared(
 
 
 def _compare(sessions: OrtSessions, runner: Runner, trial: Trial, tolerance: Tolerance) -> Agreement:
-    if runner.module is not None:
+    if runner.call is not None:
         from nnconvert._forward.against_torch import compare_layers
 
-        return compare_layers(sessions, runner.module, trial, tolerance)
+        return compare_layers(sessions, runner.call, trial, tolerance)
     wanted, found = runner.run(trial.inputs), trial.results.result()
     if has_nan(wanted):
         raise NoProofError(f"{runner.name} itself gives NaN.")

@@ -68,6 +68,7 @@ class Checkpoint:
     tensors: dict[str, Tensor]
     stored_module: Module | None  # None for a bare state dict
     part: str | None = None  # the sub-module that it was narrowed to; names are relative to it
+    match: str | None = None  # the glob that it was narrowed by
     others: dict[str, int] = field(default_factory=dict)  # keys that were left, with their tensor counts
     file_tensors: dict[str, Tensor] | None = None  # `tensors` as they were read, once `with_tensors` has set others
 

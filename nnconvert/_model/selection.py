@@ -233,7 +233,7 @@ def narrow(checkpoint: Checkpoint, module: str | None, match: str | None) -> Che
         if not tensors:
             names = listing(list(checkpoint.tensors), 3)
             raise UsageError(f"no tensor matches {match!r}. A glob must fit a whole name, such as: {names}.")
-        checkpoint = replace(checkpoint, tensors=tensors)
+        checkpoint = replace(checkpoint, tensors=tensors, match=match)
     return checkpoint
 
 

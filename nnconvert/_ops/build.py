@@ -1,7 +1,6 @@
 """The `build` command: a model from a JSON spec."""
 
 import tempfile
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +10,7 @@ from nnconvert._formats.open import Model, PathLike, as_checkpoint
 from nnconvert._formats.write.output import staged_folder
 from nnconvert._formats.write.paths import replace_earlier_weights, target_format
 from nnconvert._model.checkpoint import Checkpoint
+from nnconvert._model.inputs import TypedShapes
 from nnconvert._weights.export import WeightOptions, export_weights
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def build(
     init: str = "default",
     seed: int = 0,
     weights: Model | None = None,
-    input_shapes: Sequence[Sequence[int]] | None = None,
+    input_shapes: TypedShapes | None = None,
     trust_code: bool = False,
     force: bool = False,
 ) -> Build:
@@ -78,7 +78,7 @@ def build(
 
 
 def _convert(
-    saved: Checkpoint, path: Path, to: str, input_shapes: Sequence[Sequence[int]] | None, trust_code: bool
+    saved: Checkpoint, path: Path, to: str, input_shapes: TypedShapes | None, trust_code: bool
 ) -> tuple[list[Path], list[str], "Proof | None"]:
     """The files written, the notes, and for ONNX the proof."""
     if to != "onnx":
@@ -87,9 +87,9 @@ def _convert(
     from nnconvert._forward.export import export_onnx
     from nnconvert._forward.forward import OnnxRequest
     from nnconvert._forward.model_code import ModelCode
-    from nnconvert._model.inputs import unnamed
+    from nnconvert._model.inputs import parse_inputs
 
-    result = export_onnx(saved, path, ModelCode(trust_code=trust_code), OnnxRequest(unnamed(input_shapes)))
+    result = export_onnx(saved, path, ModelCode(trust_code=trust_code), OnnxRequest(parse_inputs(input_shapes)))
     return result.files, result.notes, result.proof
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,8 +10,10 @@ from nnconvert._errors import UsageError, blaming
 from nnconvert._formats.open import Model, PathLike, as_checkpoint
 from nnconvert._formats.write.paths import fills_folder, output_path, target_format
 from nnconvert._model.dtype import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT16, FLOAT32, DType
+from nnconvert._model.inputs import TypedNames, TypedShapes, parse_dynamic, parse_inputs, parse_names
 from nnconvert._progress import Progress
 from nnconvert._weights.export import WeightExport, WeightOptions, export_weights
+from nnconvert._weights.rename import rename_weights
 
 if TYPE_CHECKING:
     from nnconvert._forward.export import OnnxExport
@@ -31,10 +34,15 @@ def export(
     rename: Mapping[str, str] | None = None,
     tied: str = "all",
     max_shard_size: int | str | None = None,
-    input_shapes: Sequence[Sequence[int]] | None = None,
+    input_shapes: TypedShapes | None = None,
+    dynamic: str | Sequence[int] | None = None,
+    take_output: TypedNames = (),
+    output_names: str | Sequence[str] = (),
     opset: int | None = None,
+    code: PathLike | None = None,
     model: str | None = None,
     args: str | dict[str, Any] | list[Any] | None = None,
+    method: str | None = None,
     trust_code: bool = False,
     reference: PathLike | None = None,
     verify: bool = True,
@@ -43,16 +51,28 @@ def export(
     """Writes `source` as 'onnx', 'safetensors', 'pth' or 'npz': the format `to`, or that of `out`'s extension.
 
     The other arguments are the command's flags. Those from `strip_prefix` to `max_shard_size` are for weights,
-    and those from `input_shapes` on are for ONNX.
+    and those from `input_shapes` on are for ONNX. A model that code builds takes `strip_prefix` and `rename` too.
     """
     to = target_format(to, out)
+    is_built = to == "onnx" and (model is not None or code is not None)
     for_weights = {
-        "strip-prefix": strip_prefix,
-        "rename": rename,
+        "strip-prefix": not is_built and strip_prefix,
+        "rename": not is_built and rename,
         "tied": tied != "all",
         "max-shard-size": max_shard_size,
     }
-    for_onnx = {"input-shape": input_shapes, "opset": opset, "model": model, "args": args, "reference": reference}
+    for_onnx = {
+        "input-shape": input_shapes,
+        "dynamic": dynamic,
+        "take-output": parse_names(take_output),
+        "output-names": output_names,
+        "opset": opset,
+        "code": code,
+        "model": model,
+        "args": args,
+        "method": method,
+        "reference": reference,
+    }
     for option, value in (for_weights if to == "onnx" else for_onnx).items():
         if value:
             raise UsageError(f"--{option} does not apply to --{to}. Leave it out.")
@@ -66,19 +86,39 @@ def export(
     path = output_path(checkpoint, out, to, shard_bytes is not None)
 
     with blaming(checkpoint.path):
+        prefixes = [strip_prefix] if isinstance(strip_prefix, str) else strip_prefix
         if to != "onnx":
-            prefixes = [strip_prefix] if isinstance(strip_prefix, str) else strip_prefix
             weights = WeightOptions(target_dtype, prefixes, rename or {}, tied == "first", shard_bytes)
             is_whole = fills_folder(checkpoint, out, shard_bytes is not None)
             return export_weights(checkpoint, path, to, weights, force=force, progress=progress, fills_folder=is_whole)
         from nnconvert._forward.export import export_onnx
         from nnconvert._forward.forward import OnnxRequest
         from nnconvert._forward.model_code import ModelCode
-        from nnconvert._model.inputs import unnamed
 
-        request = OnnxRequest(unnamed(input_shapes), opset, target_dtype, verify, device)
-        code, recorded = ModelCode(model, args, trust_code), None if reference is None else Path(reference)
-        return export_onnx(checkpoint, path, code, request, reference=recorded, force=force, progress=progress)
+        notes: list[str] = []
+        if prefixes or rename:
+            checkpoint = rename_weights(checkpoint, prefixes, rename or {}, notes)
+        request = OnnxRequest(
+            inputs=parse_inputs(input_shapes),
+            opset=opset,
+            dtype=target_dtype,
+            verify=verify,
+            device=device,
+            dynamic=parse_dynamic(dynamic),
+            take_outputs=parse_names(take_output),
+            output_names=_parse_output_names(output_names),
+        )
+        supplied = ModelCode(model, args, trust_code, code, method)
+        recorded = None if reference is None else Path(reference)
+        result = export_onnx(checkpoint, path, supplied, request, reference=recorded, force=force, progress=progress)
+    return replace(result, notes=[*notes, *result.notes])
+
+
+def _parse_output_names(given: str | Sequence[str]) -> list[str]:
+    names = parse_names(given.split(",") if isinstance(given, str) else given)
+    if not all(names):
+        raise UsageError(f"--output-names takes names such as boxes,scores, not {given!r}.")
+    return names
 
 
 def _parse_dtype(text: str) -> DType:

@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import Any
 
 from nnconvert._errors import UsageError, blaming
-from nnconvert._formats.open import Model, as_checkpoint
+from nnconvert._formats.open import Model, PathLike, as_checkpoint
 from nnconvert._forward.model_code import ModelCode
 from nnconvert._forward.resolve import resolve
 from nnconvert._frontends.input_shape.fitting import FittingSizes, fitting_sizes
@@ -16,7 +16,7 @@ from nnconvert._layers.receptive_field import trace
 from nnconvert._layers.receptive_field.operators import TracedAxis
 from nnconvert._layers.window import Pads
 from nnconvert._model.graph import Layer
-from nnconvert._model.inputs import unnamed
+from nnconvert._model.inputs import TypedShapes, parse_inputs, shapes_in
 from nnconvert._model.tensor import Shape
 from nnconvert._wording import shape_text
 
@@ -52,9 +52,11 @@ class ModelShapes:
 def shapes(
     source: Model,
     *,
-    input_shapes: Sequence[Sequence[int]] | None = None,
+    input_shapes: TypedShapes | None = None,
+    code: PathLike | None = None,
     model: str | None = None,
     args: str | dict[str, Any] | list[Any] | None = None,
+    method: str | None = None,
     trust_code: bool = False,
 ) -> ModelShapes:
     """Follows an input through a model's layers, without running it.
@@ -62,9 +64,10 @@ def shapes(
     `input_shapes` holds each input's whole shape, batch included; by default they are worked out from the layers.
     A shape that does not fit raises UsageError, which names the layer where it breaks.
     """
-    checkpoint, typed = as_checkpoint(source), unnamed(_checked(input_shapes or ()))
+    checkpoint, typed = as_checkpoint(source), parse_inputs(input_shapes)
+    _check_sizes(shapes_in(typed) or [])
     with blaming(checkpoint.path):
-        forward = resolve(checkpoint, ModelCode(model, args, trust_code), "shapes {}", typed)
+        forward = resolve(checkpoint, ModelCode(model, args, trust_code, code, method), "shapes {}", typed)
         graph, lowering = forward.shape_graph(typed)
         fitting = fitting_sizes(lowering, graph) if lowering else []
     spatial, tracks = trace(graph)
@@ -82,13 +85,12 @@ def shapes(
     )
 
 
-def _checked(input_shapes: Sequence[Sequence[int]]) -> list[Shape]:
+def _check_sizes(input_shapes: Sequence[Shape]) -> None:
     for shape in input_shapes:
-        if not isinstance(shape, Sequence) or min(shape, default=1) < 1:
+        if min(shape, default=1) < 1:
             raise UsageError(f"an input shape is a list of sizes from 1 up, such as [1, 3, 224, 224], not {shape}.")
         if math.prod(shape) > _MOST_VALUES:
             raise UsageError(f"an input of {shape_text(shape)} is larger than any machine holds. Check --input-shape.")
-    return [tuple(shape) for shape in input_shapes]
 
 
 def _describe(

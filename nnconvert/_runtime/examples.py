@@ -1,97 +1,191 @@
-"""Finds inputs that a model of unknown code accepts, by trying them."""
+"""Inputs that a model of unknown code accepts: their shapes, their dtypes and the range of their indices."""
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice, product
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
 from nnconvert._errors import UsageError
-from nnconvert._model.inputs import InputHint, InputSpec, shapes_in
+from nnconvert._model.arrays import Array
+from nnconvert._model.dtype import BOOL, FLOAT32, INT64, DType
+from nnconvert._model.graph import Port
+from nnconvert._model.inputs import InputHint, InputSpec
+from nnconvert._model.random_inputs import SPREADS, Spread, random_inputs
 from nnconvert._model.tensor import Shape
-from nnconvert._runtime.foreign_code import CodeError, guarded
-from nnconvert._runtime.trace import flatten
-from nnconvert._wording import shape_text
+from nnconvert._runtime.call import Call, to_input
+from nnconvert._runtime.foreign_code import CodeError
+from nnconvert._runtime.input_search import guess_inputs, weighted_layers
+from nnconvert._wording import listing
 
-# Usual sizes for one, two and three spatial axes, the likeliest first.
-_SIZES = {
-    1: (128, 256, 512, 1024, 64, 32, 16, 100, 1000, 16000),
-    2: (224, 32, 28, 64, 128, 256, 96, 48, 16, 8, 112, 227, 299, 384, 512),
-    3: (32, 16, 8, 64),
-}
-_SEQUENCE_LENGTH = 16
-_INPUT_TYPES = (torch.float32, torch.int64, torch.bool)
+_INPUT_TYPES = (FLOAT32, INT64, BOOL)
 _MOST_TYPE_TRIALS = 81
-_ASK = "Give each input's whole shape with --input-shape, as in --input-shape 1,3,224,224."
+_ONES = (1, 1)  # valid as an index, a length, a mask and a divisor
 
 
 class Examples(NamedTuple):
-    tensors: list[torch.Tensor]
-    highest_index: int  # that every embedding of the model takes
-    has_free_batch: bool
+    call: Call
+    ports: list[Port]  # named after the method's arguments
+    evidence: str | None = None  # for shapes that came from a hint
+    doubts: tuple[str, ...] = ()  # about dtypes
+    spread: Spread = "normal"  # at which no output is empty, if there is one
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return self.tensors_at(None)
+
+    def tensors_at(self, shapes: Sequence[Shape] | None) -> list[torch.Tensor]:
+        """Other values than those that an export is verified on."""
+        return [to_input(array) for array in random_inputs(self.ports, shapes, 1, self.spread)]
 
 
-def find_examples(model: nn.Module, typed: Sequence[InputSpec] | None, hints: Sequence[InputHint] = ()) -> Examples:
-    """Without `typed` it guesses: first from `hints`, then from the first layer that has a matrix."""
-    shapes, likely = shapes_in(typed), [hint.inputs[0].shape for hint in hints if hint.inputs]
-    tables = [len(weight) for kind, _, weight in _weighted(model) if "Embedding" in kind]
-    highest = min(tables, default=2) - 1
+def find_examples(
+    model: nn.Module, typed: Sequence[InputSpec] | None, hints: Sequence[InputHint] = (), method: str = "forward"
+) -> Examples:
+    """What is not `typed` is worked out by trials, on copies of the model."""
+    call, evidence = Call(model, method), None
+    if typed is None:
+        guess = guess_inputs(call, hints)
+        calls = [replace(call, packing="tuple" if guess.is_one_argument else "positional")]
+        specs, evidence = [InputSpec(None, spec.shape) for spec in guess.inputs], guess.evidence
+    else:
+        calls, specs = list(_packings(call, typed)), list(typed)
+    try:
+        call, ports = _first_that_runs(calls, specs)
+    except UsageError:
+        if not any(spec.index_range for spec in specs):
+            raise
+        specs = [InputSpec(spec.name, spec.shape) for spec in specs]  # recorded whole numbers may stand for floats
+        call, ports = _first_that_runs(calls, specs)
+    doubts = []
+    for position, spec in enumerate(specs):
+        if spec.dtype is None:
+            dtypes = _fitting_dtypes(call, ports, position)
+            ports[position] = ports[position]._replace(dtype=dtypes[0])
+            doubts += [_doubt(ports[position], dtypes)] if len(dtypes) > 1 else []
+        if spec.index_range is None:
+            ports[position] = _with_widest_range(call, ports, position)
+    return Examples(call, ports, evidence, tuple(doubts), _spread_with_results(call, ports))
+
+
+def outputs_for(call: Call, inputs: Sequence[Array]) -> list[Array] | None:
+    """Those of a copy that has never run, with the same random numbers each time. None if it fails."""
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return list(call.fresh().run(inputs).values())
+    except CodeError:
+        return None
+
+
+def _packings(call: Call, typed: Sequence[InputSpec]) -> Iterator[Call]:
+    parameters, keys = call.parameters(), tuple(spec.name or "" for spec in typed)
+    if parameters.keys() >= set(keys) and keys != tuple(parameters)[: len(keys)]:
+        yield replace(call, packing="keywords", keys=keys)
+        return
+    takes_one = sum(parameters.values()) == 1
+    if takes_one and len(typed) > len(parameters):
+        yield replace(call, packing="tuple")
+    yield call
+    if takes_one:
+        yield replace(call, packing="tuple")
+        yield from [replace(call, packing="dict", keys=keys)] if all(keys) else []
+
+
+def _first_that_runs(calls: Sequence[Call], specs: Sequence[InputSpec]) -> tuple[Call, list[Port]]:
+    """Any input may hold numbers, indices or a mask. As many as possible are taken for numbers."""
+    choices = [_INPUT_TYPES if s.dtype is None else [FLOAT32 if s.dtype.kind == "float" else s.dtype] for s in specs]
+    mixed = sorted(islice(product(*choices), _MOST_TYPE_TRIALS), key=lambda dtypes: -dtypes.count(FLOAT32))
+    all_indices = tuple(INT64 if INT64 in dtypes else dtypes[0] for dtypes in choices)
     failure = None
-    for trial in [shapes] if shapes else ([shape] for shape in (*likely, *_guesses(model))):
-        for dtypes in dict.fromkeys(_dtypes(len(trial))):
-            tensors = [
-                torch.full(shape, min(highest, 1), dtype=dtype) for shape, dtype in zip(trial, dtypes, strict=True)
+    for call in dict.fromkeys(calls):
+        names, trying = _names(call, specs), call.fresh()
+        for dtypes in dict.fromkeys([*mixed, all_indices]):
+            ports = [
+                Port(name, dtype, spec.shape, spec.shape, spec.index_range or _ONES)
+                for name, spec, dtype in zip(names, specs, dtypes, strict=True)
             ]
-            problem = _problem(model, tensors)
-            if problem is None:
-                return Examples(tensors, highest, _problem(model, with_larger_batch(tensors)) is None)
-            failure = failure or problem
-    if not shapes:
-        raise UsageError("\n".join(filter(None, ["cannot work out the input shape.", failure, _ASK])))
+            try:
+                if trying.run(random_inputs(ports)):
+                    return call, ports
+                failure = failure or "the model gives no tensor."
+            except CodeError as error:
+                failure = failure or str(error)
     raise UsageError(f"{failure}\nCheck --input-shape: it takes the whole shape, batch included, once per input.")
 
 
-def batched(tensors: Sequence[torch.Tensor]) -> list[bool]:
-    """Which inputs have the batch as their first axis: those that start like the first."""
-    return [tensor.ndim > 0 and tensor.shape[:1] == tensors[0].shape[:1] for tensor in tensors]
+def _names(call: Call, specs: Sequence[InputSpec]) -> list[str]:
+    own = list(call.keys or call.parameters())
+    if call.packing == "tuple" and len(specs) > 1:
+        own = [f"{own[0]}{position}" for position in range(len(specs))]
+    return [own[position] if position < len(own) else f"input{position}" for position in range(len(specs))]
 
 
-def with_larger_batch(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return [torch.cat([x, x[:1]]) if grows else x for x, grows in zip(tensors, batched(tensors), strict=True)]
+def _fitting_dtypes(call: Call, ports: list[Port], position: int) -> list[DType]:
+    """Those that nothing speaks against, the likeliest first. Most code that takes numbers also runs on indices."""
+    others, port = random_inputs(ports), ports[position]
+
+    def outputs(values: Array, dtype: DType) -> list[Array] | None:
+        return outputs_for(call, [*others[:position], np.asarray(values, dtype.name), *others[position + 1 :]])
+
+    if port.dtype == BOOL:
+        return [BOOL]
+    whole = (np.arange(math.prod(port.shape)).reshape(port.shape) % 3 != 1).astype(int)
+    different, plain = 1 - whole, outputs(whole, port.dtype)
+    if plain is None:  # lengths may not be 0
+        whole = np.ones(port.shape)
+        different, plain = 2 * whole, outputs(whole, port.dtype)
+    if port.dtype == FLOAT32:
+        counts_fractions = not _are_equal(plain, outputs(whole * 1.5, FLOAT32))
+        if counts_fractions or _are_equal(plain, outputs(different, FLOAT32)) or not outputs(whole, INT64):
+            return [FLOAT32]
+    is_mask = _are_equal(plain, outputs(whole * 2, INT64))
+    return [INT64, BOOL] if is_mask and outputs(whole, BOOL) else [INT64]
 
 
-def _problem(model: nn.Module, tensors: Sequence[torch.Tensor]) -> str | None:
-    doing = f"running the model in float32 on {' and '.join(shape_text(tensor.shape) for tensor in tensors)}"
-    try:
-        with guarded(doing), torch.no_grad():
-            outputs = flatten(model(*(tensor.clone() for tensor in tensors)))
-    except CodeError as error:
-        return str(error)
-    return None if outputs else f"{doing} gave no tensor."
+def _doubt(port: Port, dtypes: Sequence[DType]) -> str:
+    sizes = ",".join(map(str, port.shape))
+    return (
+        f"nothing shows the dtype of {port.name}, since the model takes {listing(dtypes)} alike. "
+        f"Type it, as in --input-shape {sizes}:{dtypes[0]}"
+    )
 
 
-def _dtypes(count: int) -> Iterator[tuple[torch.dtype, ...]]:
-    """Any input may hold numbers, indices or a mask. Inputs of one type are the likeliest."""
-    yield from ((dtype,) * count for dtype in _INPUT_TYPES[:2])
-    yield from islice(product(_INPUT_TYPES, repeat=count), 1, _MOST_TYPE_TRIALS)
+def _with_widest_range(call: Call, ports: list[Port], position: int) -> Port:
+    """Indices may reach as far as an embedding's table, and lengths as far as an axis of another input."""
+    port = ports[position]
+    if port.dtype.kind == "float":
+        ranges: list[tuple[int, int] | None] = [None]
+    else:
+        tables = {len(layer.matrix) for layer in weighted_layers(call.module) if "Embedding" in layer.kind}
+        lengths = {size for other in ports for size in other.shape[1:2]} if len(port.shape) == 1 else set()
+        ranges = [(0, size - 1) for size in sorted(tables, reverse=True)] if port.dtype != BOOL else []
+        ranges += [(1, size) for size in sorted(lengths, reverse=True) if port.dtype != BOOL]
+
+    def runs_within(index_range: tuple[int, int] | None) -> bool:
+        changed = [*ports[:position], port._replace(index_range=index_range), *ports[position + 1 :]]
+        return outputs_for(call, random_inputs(changed)) is not None
+
+    for index_range in (*ranges, (0, 1), _ONES):
+        if runs_within(index_range) and all(runs_within((end, end)) for end in index_range or ()):
+            return port._replace(index_range=index_range)
+    return port._replace(index_range=(0, 0))
 
 
-def _weighted(model: nn.Module) -> Iterator[tuple[str, nn.Module, torch.Tensor]]:
-    """Each layer that has a matrix, with its class name, which TorchScript keeps apart."""
-    for module in model.modules():
-        for name in ("weight", "weight_ih_l0", "weight_ih", "in_proj_weight"):
-            if isinstance(weight := getattr(module, name, None), torch.Tensor) and weight.ndim > 1:
-                yield getattr(module, "original_name", type(module).__name__), module, weight
+def _spread_with_results(call: Call, ports: Sequence[Port]) -> Spread:
+    """A detector that finds nothing may skip half of its code, and a trace with it."""
+    for spread in SPREADS:
+        outputs = outputs_for(call, random_inputs(ports, seed=1, spread=spread))
+        if outputs and all(array.size for array in outputs):
+            return spread
+    return "normal"
 
 
-def _guesses(model: nn.Module) -> list[Shape]:
-    for kind, module, weight in _weighted(model):
-        if "Embedding" in kind:
-            return [(1, _SEQUENCE_LENGTH), (1,)]
-        if weight.ndim == 2:
-            shapes: list[Shape] = [(1, weight.shape[1]), (1, _SEQUENCE_LENGTH, weight.shape[1])]
-            return shapes if hasattr(module, "weight") else shapes[::-1]  # recurrent layers and attention have others
-        channels = getattr(module, "in_channels", weight.shape[0 if "Transpose" in kind else 1])
-        return [(1, channels, *[size] * (weight.ndim - 2)) for size in _SIZES.get(weight.ndim - 2, ())]
-    return []
+def _are_equal(these: list[Array] | None, those: list[Array] | None) -> bool:
+    if these is None or those is None or len(these) != len(those):
+        return False
+    return all(np.array_equal(a, b, equal_nan=a.dtype.kind == "f") for a, b in zip(these, those, strict=True))

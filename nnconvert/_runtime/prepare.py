@@ -9,13 +9,14 @@ from nnconvert._runtime.foreign_code import guarded
 def prepared(model: nn.Module) -> nn.Module:
     """On the CPU, in float32 and in evaluation mode."""
     with guarded("preparing the model"):
-        return _without_wrappers(in_float32(model).eval())
+        model.eval()  # an override may return nothing
+        return _without_wrappers(in_float32(model))
 
 
 def in_float32(model: nn.Module) -> nn.Module:
     """On the CPU too. Unlike `Module.to`, it reaches the tensors that are plain attributes."""
     for module in model.modules():
-        plain = {name: value.cpu() for name, value in vars(module).items() if isinstance(value, torch.Tensor)}
+        plain = {name: value.detach().cpu() for name, value in vars(module).items() if isinstance(value, torch.Tensor)}
         vars(module).update({name: x.float() if x.is_floating_point() else x for name, x in plain.items()})
     return model.cpu().float()
 

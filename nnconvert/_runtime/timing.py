@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from nnconvert._errors import UsageError
-from nnconvert._runtime.trace import flatten
+from nnconvert._runtime.call import Call, flatten
 
 _Shares = defaultdict[str, float]
 
@@ -29,12 +29,10 @@ class Pass(NamedTuple):
 
 
 class Timer:
-    def __init__(self, model: nn.Module, inputs: Sequence[torch.Tensor], device: torch.device, backward: bool) -> None:
-        self._model, self._device, self._backward = model.to(device).eval(), device, backward
-        random = torch.Generator().manual_seed(0)
-        self._inputs = [
-            (torch.randn(x.shape, generator=random) if x.is_floating_point() else x).to(device) for x in inputs
-        ]
+    def __init__(self, call: Call, inputs: Sequence[torch.Tensor], device: torch.device, backward: bool) -> None:
+        model = call.module.to(device)
+        self._call, self._device, self._backward = call, device, backward
+        self._inputs = [tensor.to(device) for tensor in inputs]
         trained: list[torch.Tensor] = [p for p in model.parameters() if p.is_floating_point()]
         for tensor in trained or [x for x in self._inputs if x.is_floating_point()]:
             tensor.requires_grad_(backward)
@@ -47,7 +45,7 @@ class Timer:
         inputs = self._fresh_inputs()
         start = self._now()
         with torch.set_grad_enabled(self._backward):
-            outputs = self._model(*inputs)
+            outputs = self._call.result(*inputs)
         forward = self._now() - start
         return Pass({"": forward}, {"": self._run_backward(outputs)} if self._backward else {})
 
@@ -56,7 +54,7 @@ class Timer:
         owners: dict[Any, str] = {}
         inputs = self._fresh_inputs()
         with torch.set_grad_enabled(self._backward), self._sharing_out(self._now, forward, owners):
-            outputs = self._model(*inputs)
+            outputs = self._call.result(*inputs)
         if self._backward:
             with ExitStack() as hooks:
                 for node, name in owners.items():
@@ -68,7 +66,7 @@ class Timer:
     def multiply_adds(self) -> dict[str, int]:
         operations = _Shares(float)
         with FlopCounterMode(display=False) as counter, self._sharing_out(counter.get_total_flops, operations, {}):
-            self._model(*self._fresh_inputs())
+            self._call.result(*self._fresh_inputs())
         return {name: int(count) // 2 for name, count in operations.items()}
 
     @contextmanager
@@ -89,7 +87,7 @@ class Timer:
             last = meter()
 
         with ExitStack() as hooks:
-            for name, module in self._model.named_modules():
+            for name, module in self._call.module.named_modules():
                 enter = partial(switch, name)
                 hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(partial(switch, None)))
@@ -102,7 +100,7 @@ class Timer:
                 "no output of this model has a gradient, so it has no backward pass. Leave out --backward."
             )
         gradients = [torch.ones_like(output) for output in trained]
-        self._model.zero_grad()
+        self._call.module.zero_grad()
         start = self._now()
         torch.autograd.backward(trained, gradients)
         return self._now() - start

@@ -1,6 +1,8 @@
 """Lets torch load a file itself. This is the only place where a file's code can run."""
 
+import copy
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +12,12 @@ from torch.utils._pytree import tree_leaves, tree_unflatten
 
 from nnconvert._errors import UnsupportedError, UsageError
 from nnconvert._model.checkpoint import Checkpoint
-from nnconvert._model.tensor import Shape
+from nnconvert._model.dtype import BY_NAME
+from nnconvert._model.inputs import InputSpec
 from nnconvert._runtime.foreign_code import allow_local_imports, guarded
 from nnconvert._runtime.old_releases import bring_tree_up_to_date
 from nnconvert._runtime.prepare import in_float32, part_of
+from nnconvert._wording import plural
 
 _ADVICE = "Name the model's class with --model FILE.py:Class in place of --trust-code."
 
@@ -70,14 +74,35 @@ class FlatProgram(nn.Module):
         self._saved = tree_leaves(program.example_inputs or ())
         tensors = [x for x in (*self._saved, *program.state_dict.values()) if isinstance(x, torch.Tensor)]
         self.was_float32 = all(x.dtype == torch.float32 for x in tensors if x.is_floating_point())
-        self._run = in_float32(program.module()).__call__
+        self.graph = in_float32(program.module())
 
-    @property
-    def saved_shapes(self) -> list[Shape] | None:
-        return [tuple(value.shape) for value in self._saved if isinstance(value, torch.Tensor)] or None
+    def __deepcopy__(self, memo: dict[int, Any]) -> "FlatProgram":
+        """A program cannot be copied, but gives a new module each time."""
+        fresh = copy.copy(self)
+        fresh._modules = {"graph": in_float32(self.program.module())}
+        for module in fresh.modules():
+            module._buffers = {name: None if x is None else x.clone() for name, x in module._buffers.items()}
+        return fresh
+
+    def inputs_like(self, typed: Sequence[InputSpec] | None) -> list[InputSpec]:
+        """Its inputs as it declares them, with the names and sizes that were typed, or else those of its example."""
+        names = self.program.graph_signature.user_inputs
+        nodes = [node for node in self.program.graph.find_nodes(op="placeholder") if node.name in names]
+        declared = [node.meta["val"] for node in nodes if isinstance(node.meta["val"], torch.Tensor)]
+        if typed and len(typed) != len(declared):
+            raise UsageError(f"the model has {plural(len(declared), 'input')}, and --input-shape gives {len(typed)}.")
+        saved = [list(x.shape) for x in self._saved if isinstance(x, torch.Tensor)]
+        sizes = saved or [[size if isinstance(size, int) else 2 for size in value.shape] for value in declared]
+        return [
+            spec._replace(
+                dtype=BY_NAME["float32" if value.is_floating_point() else str(value.dtype).removeprefix("torch.")],
+                dynamic=tuple(axis for axis, size in enumerate(value.shape) if not isinstance(size, int)),
+            )
+            for spec, value in zip(typed or [InputSpec(None, tuple(shape)) for shape in sizes], declared, strict=True)
+        ]
 
     def forward(self, *inputs: torch.Tensor) -> Any:
         rest = iter(inputs)
         leaves = [next(rest) if isinstance(value, torch.Tensor) else value for value in self._saved] or inputs
         positional, named = tree_unflatten(leaves, self.program.call_spec.in_spec)
-        return self._run(*positional, **named)
+        return self.graph(*positional, **named)

@@ -19,7 +19,8 @@ from nnconvert._forward.resolve import resolve
 from nnconvert._forward.runnable import runnable_onnx
 from nnconvert._frontends.pytorch import classes
 from nnconvert._model.dtype import INT64
-from nnconvert._model.inputs import unnamed
+from nnconvert._model.inputs import parse_inputs
+from nnconvert._runtime.call import flatten
 from nnconvert._runtime.session import Session
 from tests.cases import Case
 from tests.generate.onnx_layers import PAGE, current_page
@@ -69,7 +70,7 @@ def test_the_file_is_right_at_another_size_and_the_last_line_says_what_was_prove
 def test_json_gives_the_ports_and_the_proof(export):
     report = json.loads(export(small(), "--input-shape", "1x3x8x8", "--json").out)
     assert report["outputs"] == [{"name": "output0", "dtype": "float32", "shape": ["batch", 3]}]
-    assert report["proof"]["input_shapes"] == [[[1, 3, 8, 8]], [[2, 3, 8, 8]]]
+    assert report["proof"]["input_shapes"] == [[[1, 3, 8, 8]], [[2, 3, 8, 8]], [[1, 3, 5, 7]]]
     assert report["proof"]["layers_compared"] == 6
 
 
@@ -161,7 +162,10 @@ def test_random_models_raise_no_false_alarm(export, dtype):
     for seed in range(20):
         model, x = random_model(seed, 8)
         done = export(model, "--dtype", dtype, "--input-shape", ",".join(map(str, x.shape)))
-        assert done.out.splitlines()[-1:] == ["matches PyTorch"], (seed, done.err)
+        assert done.code == 0, (seed, done.err)
+        first, second = (flatten(model(given))[0] for given in (x.clone(), torch.randn_like(x)))
+        if not torch.allclose(first, second, atol=1e-2):  # a constant proves nothing
+            assert done.out.splitlines()[-1] == "matches PyTorch", (seed, done.err)
 
 
 def test_float16_overflow_names_the_layer(export, tmp_path):
@@ -241,7 +245,7 @@ def test_a_runnable_file_exposes_each_layer_and_is_removed(tmp_path):
     model, x = small(), torch.randn(1, 3, 6, 6)
     torch.save(model, tmp_path / "model.pth")
     forward = resolve(open_checkpoint(tmp_path / "model.pth"), ModelCode(), "run {}")
-    with runnable_onnx(forward, OnnxRequest(unnamed([x.shape])), expose_layers=True) as runnable:
+    with runnable_onnx(forward, OnnxRequest(parse_inputs([x.shape])), expose_layers=True) as runnable:
         (found,) = Session(runnable.path).run([x.numpy()], runnable.model.layers["1"])
     np.testing.assert_allclose(found, model[:2](x).detach(), atol=1e-5)
     assert not runnable.path.exists()

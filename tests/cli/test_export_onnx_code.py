@@ -11,10 +11,10 @@ import torch
 import torchvision
 from torch import nn
 
-from nnconvert._runtime import torch_export
+from nnconvert._runtime import captured_graph
+from nnconvert._runtime.call import flatten
 from nnconvert._runtime.session import Session
 from nnconvert._runtime.spec import build_named
-from nnconvert._runtime.trace import flatten
 from tests.cases import Case
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -117,10 +117,10 @@ def test_the_users_class_is_exported_quietly_in_one_file_without_paths(cli, own,
     done = cli("export", "model.pth", "--onnx", "--model", "nets.py:Tagger", "--args", '{"classes": 5}', "--json")
     report = json.loads(done.out)
     assert done.err == "note: guessed the input [1, 16]; --input-shape sets another.\n"
-    assert report["inputs"] == [{"name": "input0", "dtype": "int64", "shape": ["batch", 16]}]
+    assert report["inputs"] == [{"name": "input0", "dtype": "int64", "shape": ["batch", "sequence_length"]}]
     assert (report["files"], report["proof"]["layers_compared"]) == (["model.onnx"], 4)
     assert b".py" not in (tmp_path / "model.onnx").read_bytes()
-    assert_computes(tmp_path / "model.onnx", model, torch.randint(9, (7, 16)))
+    assert_computes(tmp_path / "model.onnx", model, torch.randint(9, (7, 5)))
 
 
 def test_a_batch_that_the_code_bakes_in_stays_fixed_with_a_note(cli, own):
@@ -164,14 +164,14 @@ def test_a_pool_whose_last_window_torch_drops_passes_the_checker(cli, tmp_path, 
     ("op", "other", "place"), [("Tanh", "Softsign", "layer features.1 (Tanh)"), ("Mul", "Add", "output0")]
 )
 def test_a_fault_of_torchs_exporter_is_caught_at_its_place(cli, tmp_path, monkeypatch, op, other, place):
-    right = torch_export.export_module
+    right = captured_graph.finish
 
     def wrong(*arguments):
         exported = right(*arguments)
         next(node for node in exported.proto.graph.node if node.op_type == op).op_type = other
         return exported
 
-    monkeypatch.setattr(torch_export, "export_module", wrong)
+    monkeypatch.setattr(captured_graph, "finish", wrong)
     torch.save(Gate(), tmp_path / "model.pth")
     done = cli("export", "model.pth", "--onnx", "--trust-code")
     assert (done.code, (tmp_path / "model.onnx").exists()) == (1, False)

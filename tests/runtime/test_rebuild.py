@@ -6,9 +6,9 @@ from torch.nn.utils import prune
 
 from nnconvert._errors import UnsupportedError
 from nnconvert._formats.open import open_checkpoint
+from nnconvert._runtime.call import flatten
 from nnconvert._runtime.rebuild import rebuild
 from nnconvert._runtime.tensors import TensorLoader, to_torch
-from nnconvert._runtime.trace import flatten
 from tests.cases import cases
 
 

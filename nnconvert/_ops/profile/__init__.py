@@ -1,15 +1,14 @@
 """The `profile` command: where a model's time goes."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from nnconvert._errors import UsageError, blaming
-from nnconvert._formats.open import Model, as_checkpoint
+from nnconvert._formats.open import Model, PathLike, as_checkpoint
 from nnconvert._forward.forward import OnnxRequest
 from nnconvert._forward.model_code import ModelCode
 from nnconvert._forward.resolve import resolve
-from nnconvert._model.inputs import unnamed
+from nnconvert._model.inputs import TypedShapes, parse_inputs
 from nnconvert._model.tensor import Shape
 from nnconvert._ops.profile.measurement import Measurement
 from nnconvert._progress import Progress
@@ -46,12 +45,14 @@ class Profile:
 def profile(
     source: Model,
     *,
-    input_shapes: Sequence[Sequence[int]] | None = None,
+    input_shapes: TypedShapes | None = None,
     backward: bool = False,
     device: str = "auto",
     runs: int | None = None,
+    code: PathLike | None = None,
     model: str | None = None,
     args: str | dict[str, Any] | list[Any] | None = None,
+    method: str | None = None,
     trust_code: bool = False,
     progress: Progress | None = None,
 ) -> Profile:
@@ -59,9 +60,9 @@ def profile(
     if runs is not None and runs < 1:
         raise UsageError("--runs takes a number from 1 up.")
     checkpoint = as_checkpoint(source)
-    inputs = unnamed(input_shapes)
+    inputs = parse_inputs(input_shapes)
     with blaming(checkpoint.path):
-        forward = resolve(checkpoint, ModelCode(model, args, trust_code), "profile {}", inputs)
+        forward = resolve(checkpoint, ModelCode(model, args, trust_code, code, method), "profile {}", inputs, progress)
         if in_torch := forward.torch_model(inputs):
             from nnconvert._ops.profile.in_torch import measure_in_torch
 

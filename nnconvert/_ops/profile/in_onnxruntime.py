@@ -9,7 +9,7 @@ from pathlib import Path
 from nnconvert._formats.write.onnx import node_names
 from nnconvert._forward.forward import Forward, OnnxRequest
 from nnconvert._forward.runnable import runnable_onnx
-from nnconvert._forward.trials import random_inputs
+from nnconvert._model.random_inputs import random_inputs
 from nnconvert._ops.profile.measurement import WARM_UP_RUNS, Measurement, graph_multiply_adds, medians, repeat
 from nnconvert._progress import Progress
 from nnconvert._runtime.session import Session, check_device
@@ -27,7 +27,7 @@ def measure_in_onnxruntime(
     ):
         plain = Session(path, device, optimise=False)
         traced = Session(path, device, optimise=False, profile_prefix=Path(folder, "trace"))
-        inputs = random_inputs(model.inputs, [port.shape for port in model.inputs])
+        inputs = random_inputs(model.inputs)
         wholes = []
         for _ in repeat(runs, progress):
             start = time.perf_counter()

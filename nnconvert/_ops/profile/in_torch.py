@@ -14,10 +14,10 @@ def measure_in_torch(
     given: TorchModel, device: str, backward: bool, runs: int | None, progress: Progress | None
 ) -> Measurement:
     place = torch_device(device)
-    model, inputs, graph = given.module, given.examples.tensors, given.graph
+    call, inputs, graph = given.examples.call, given.examples.tensors, given.graph
     running = partial(guarded, "running the model in PyTorch")
     with running():
-        timer = Timer(model, inputs, place, backward)
+        timer = Timer(call, inputs, place, backward)
         multiply_adds = graph_multiply_adds(graph) if graph else timer.multiply_adds()
     wholes, parts = [], []
     for _ in repeat(runs, progress):  # outside the guard, which takes over stdout
@@ -26,7 +26,7 @@ def measure_in_torch(
             parts.append(timer.by_layer())
     forward = medians([part.forward for part in parts])
     parents = {name[:at] for name in forward for at, mark in enumerate(name) if mark == "."}
-    modules = dict(model.named_modules())
+    modules = dict(call.module.named_modules())
     leaves = [name for name in forward if name not in parents and (name or len(forward) == 1)]
     return Measurement(
         engine="torch",

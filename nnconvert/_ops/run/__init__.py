@@ -1,7 +1,6 @@
 """The `run` command: a model on the user's samples, batch by batch."""
 
 import os
-from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,10 +12,11 @@ import numpy as np
 from nnconvert._errors import UsageError, blaming
 from nnconvert._formats.open import Model, PathLike, as_checkpoint
 from nnconvert._formats.write.output import names_a_folder, staged_folder
+from nnconvert._forward.forward import OnnxRequest
 from nnconvert._forward.model_code import ModelCode
 from nnconvert._forward.resolve import resolve
 from nnconvert._model.arrays import Array
-from nnconvert._model.inputs import shapes_in, unnamed
+from nnconvert._model.inputs import TypedNames, TypedShapes, parse_inputs, parse_names, shapes_in
 from nnconvert._ops.run.batches import batches
 from nnconvert._ops.run.input_rank import runner_for
 from nnconvert._ops.run.outputs import FileForEachSample, OneFile
@@ -57,9 +57,12 @@ def run(
     batch_size: int = 32,
     device: str = "auto",
     keep: bool = False,
-    input_shapes: Sequence[Sequence[int]] | None = None,
+    input_shapes: TypedShapes | None = None,
+    take_output: TypedNames = (),
+    code: PathLike | None = None,
     model: str | None = None,
     args: str | dict[str, Any] | list[Any] | None = None,
+    method: str | None = None,
     trust_code: bool = False,
     force: bool = False,
     progress: Progress | None = None,
@@ -82,12 +85,13 @@ def run(
     samples = batch_count = 0
     with ExitStack() as cleanup:
         writer = None if out is None else _writer(out, force, files, cleanup)
-        typed = unnamed(input_shapes)
+        typed = parse_inputs(input_shapes)
         given = [] if typed else [tensor.shape for tensor in (stored_tensors(inputs[0]) or {}).values()]
         with blaming(checkpoint.path):
-            load = partial(
-                BatchRunner, resolve(checkpoint, ModelCode(model, args, trust_code), "run {} INPUT", typed), device
+            forward = resolve(
+                checkpoint, ModelCode(model, args, trust_code, code, method), "run {} INPUT", typed, progress
             )
+            load = partial(BatchRunner, forward, OnnxRequest(typed, take_outputs=parse_names(take_output)), device)
             runner = load(shapes_in(typed)) if typed else runner_for(load, given, batch_size)
         ports = runner.ports
         total = sum(block.count for block in blocks(inputs, ports, []))  # also finds a bad input before any long work

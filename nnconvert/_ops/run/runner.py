@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from nnconvert._errors import NnconvertError, UnsupportedError, UsageError
 from nnconvert._forward.forward import Forward, OnnxRequest
-from nnconvert._forward.onnx_model import BATCH, fits
+from nnconvert._forward.onnx_model import fits
 from nnconvert._forward.runnable import runnable_onnx
 from nnconvert._model.arrays import Array
-from nnconvert._model.inputs import unnamed
+from nnconvert._model.inputs import BATCH, parse_inputs
 from nnconvert._model.notes import FixedSizeNote, GuessNote
 from nnconvert._model.tensor import Shape
 from nnconvert._ops.run.batches import Batch, picked
@@ -27,8 +28,8 @@ class Output(NamedTuple):
 
 
 class BatchRunner:
-    def __init__(self, forward: Forward, device: str, shapes: Sequence[Shape] | None) -> None:
-        self._forward, self._device = forward, device
+    def __init__(self, forward: Forward, request: OnnxRequest, device: str, shapes: Sequence[Shape] | None) -> None:
+        self._forward, self._request, self._device = forward, request, device
         self.can_export_again = not forward.has_own_sizes
         self._load(shapes)
 
@@ -74,7 +75,10 @@ class BatchRunner:
         return [_first_samples(output, count, size) for output in outputs]
 
     def _load(self, shapes: Sequence[Shape] | None) -> None:
-        with runnable_onnx(self._forward, OnnxRequest(unnamed(shapes))) as (path, model):
+        inputs = parse_inputs(shapes)
+        if shapes and self._request.inputs:  # their names and dtypes still hold
+            inputs = [spec._replace(shape=shape) for spec, shape in zip(self._request.inputs, shapes, strict=True)]
+        with runnable_onnx(self._forward, replace(self._request, inputs=inputs)) as (path, model):
             self.session = Session(path, self._device)
         # Only a graph built from the stored layers knows which indices each input takes.
         self.ports = [port if model.graph else port._replace(index_range=None) for port in model.inputs]

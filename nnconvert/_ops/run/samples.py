@@ -14,10 +14,11 @@ from nnconvert._errors import UsageError, blaming
 from nnconvert._formats.detect import read_contents
 from nnconvert._formats.number_table import read_rows
 from nnconvert._formats.open import PathLike
-from nnconvert._forward.onnx_model import BATCH, axes_text, fits
+from nnconvert._forward.onnx_model import axes_text, fits
 from nnconvert._model.arrays import Array, from_array
 from nnconvert._model.dtype import BY_NAME
 from nnconvert._model.graph import Port
+from nnconvert._model.inputs import BATCH
 from nnconvert._model.source import Source
 from nnconvert._model.tensor import Shape, Tensor
 from nnconvert._wording import listing, plural, shape_text

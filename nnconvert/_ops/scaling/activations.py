@@ -9,8 +9,8 @@ import numpy as np
 from nnconvert._forward.model_code import ModelCode
 from nnconvert._model.arrays import Array, from_array
 from nnconvert._model.checkpoint import Checkpoint
-from nnconvert._model.inputs import unnamed
-from nnconvert._model.tensor import Shape
+from nnconvert._model.inputs import InputSpec
+from nnconvert._progress import Progress
 from nnconvert._weights.scaling.assess import Activation
 from nnconvert._weights.scaling.health import FLOAT16_LARGEST, Finding, Range, times_text
 from nnconvert._weights.statistics import Statistics, measure
@@ -27,16 +27,17 @@ class Activations(NamedTuple):
     notes: list[str]
 
 
-def run_activations(checkpoint: Checkpoint, input_shapes: Sequence[Shape] | None, code: ModelCode) -> Activations:
+def run_activations(
+    checkpoint: Checkpoint, typed: Sequence[InputSpec] | None, code: ModelCode, progress: Progress | None
+) -> Activations:
     from nnconvert._formats.write.onnx import expose
     from nnconvert._forward.forward import OnnxRequest
     from nnconvert._forward.resolve import resolve
     from nnconvert._forward.runnable import runnable_onnx
-    from nnconvert._forward.trials import random_inputs
+    from nnconvert._model.random_inputs import random_inputs
     from nnconvert._runtime.session import Session
 
-    typed = unnamed(input_shapes)
-    forward = resolve(checkpoint, code, "scaling {} --activations", typed)
+    forward = resolve(checkpoint, code, "scaling {} --activations", typed, progress)
     with runnable_onnx(forward, OnnxRequest(typed), expose_layers=True) as (path, model):
         outputs = {name: values[0] for name, values in model.steps.items() if values}
         sources = _sources_of_products(path)
@@ -44,7 +45,7 @@ def run_activations(checkpoint: Checkpoint, input_shapes: Sequence[Shape] | None
         with path.open("ab") as file:
             file.write(expose(set(sources.values()) - known))
         session = Session(path, optimise=False)
-        inputs = random_inputs(model.inputs, [port.shape for port in model.inputs])
+        inputs = random_inputs(model.inputs)
         values = dict(zip((output.name for output in session.outputs), session.run(inputs), strict=True))
     arrays = {
         name: array for name, array in values.items() if isinstance(array, np.ndarray) and array.dtype.kind == "f"
