@@ -163,7 +163,7 @@ def test_random_models_raise_no_false_alarm(export, dtype):
         model, x = random_model(seed, 8)
         done = export(model, "--dtype", dtype, "--input-shape", ",".join(map(str, x.shape)))
         assert done.code == 0, (seed, done.err)
-        first, second = (flatten(model(given))[0] for given in (x.clone(), torch.randn_like(x)))
+        first, second = (flatten(model(given))[0] for given in (x.clone(), x.flatten().roll(1).view_as(x)))
         if not torch.allclose(first, second, atol=1e-2):  # a constant proves nothing
             assert done.out.splitlines()[-1] == "matches PyTorch", (seed, done.err)
 
