@@ -55,3 +55,11 @@ def truncated(what: str) -> UnreadableError:
 
 def damaged(problem: str) -> UnreadableError:
     return UnreadableError(f"the file is damaged: {problem}. Download or copy it again.")
+
+
+def not_understood(part: str, error: Exception) -> UnreadableError:
+    """For an exception of our own code or a library's, which is no evidence against the file."""
+    return UnreadableError(
+        f"nnconvert cannot make sense of {part} ({type(error).__name__}: {str(error)[:100]}).\n"
+        "If the file opens in its own framework, the fault is nnconvert's."
+    )

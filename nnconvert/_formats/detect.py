@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from nnconvert._errors import UnreadableError, UsageError, blaming, damaged, truncated
+from nnconvert._errors import UnreadableError, UsageError, blaming, not_understood, truncated
 from nnconvert._formats import damage
 from nnconvert._formats.table import COMPANIONS, FORMATS, Format, Sign
 from nnconvert._model.checkpoint import Contents
@@ -102,11 +102,11 @@ def _parsing() -> Iterator[None]:
     except OSError as error:
         raise UnreadableError(f"cannot be read: {error.strerror or error}.") from None
     except RecursionError:
-        raise damaged("its structure is nested too deeply") from None
+        raise UnreadableError("its structure is nested more deeply than nnconvert can follow.") from None
     except MemoryError:
         raise UnreadableError("its structure is too large for the free memory. If it is sound, free more.") from None
     except damage.MALFORMED as error:
-        raise damaged(f"its structure is malformed ({type(error).__name__}: {str(error)[:100]})") from error
+        raise not_understood("its structure", error) from error
     finally:
         if was_collecting:
             gc.enable()

@@ -10,19 +10,19 @@ from nnconvert._formats.onnx.proto import declared_port, read_model, with_small_
 from nnconvert._forward.forward import Forward, OnnxRequest, ShapeGraph
 from nnconvert._forward.onnx_model import OnnxModel, axes_text, check_fit, fits
 from nnconvert._model.checkpoint import Checkpoint
+from nnconvert._model.graph import Port
 from nnconvert._model.inputs import InputSpec, shapes_in
 from nnconvert._model.notes import GuessNote
 from nnconvert._model.tensor import Shape, Tensor
-from nnconvert._wording import shape_text
+from nnconvert._wording import listing, shape_text
 
 _GUESSED_SIZE = 32
 
 
 class OnnxFile(Forward):
-    has_own_sizes = True
-
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
+        self.has_own_sizes = all(port["shape"] is not None for port in checkpoint.contents.metadata["inputs"])
         self.onnx_file = None if checkpoint.is_changed else checkpoint.contents.main_file
 
     def onnx_model(self, request: OnnxRequest) -> OnnxModel:
@@ -65,8 +65,8 @@ def at_shapes(model: OnnxModel, shapes: Sequence[Shape] | None) -> OnnxModel:
             guess = " and ".join(map(shape_text, shapes))
             notes = [*notes, GuessNote(f"guessed the input {guess}; --input-shape sets another.")]
     check_fit(model.inputs, shapes, "--input-shape")
-    inputs = [port._replace(shape=tuple(shape)) for port, shape in zip(model.inputs, shapes, strict=True)]
-    return replace(model, inputs=inputs, notes=notes)
+    ports = zip(_with_ranks(model, shapes), shapes, strict=True)
+    return replace(model, inputs=[port._replace(shape=tuple(shape)) for port, shape in ports], notes=notes)
 
 
 def follow_shapes(model: OnnxModel, shapes: Sequence[Shape] | None) -> ShapeGraph:
@@ -76,9 +76,13 @@ def follow_shapes(model: OnnxModel, shapes: Sequence[Shape] | None) -> ShapeGrap
     from nnconvert._frontends.onnx.inference import LARGEST_VALUE
 
     assert isinstance(model.structure, ModelProto)
-    lowering = OnnxLowering(*with_small_weights(model.structure, model.weights, LARGEST_VALUE), model.inputs)
-    own = [port.shape for port in model.inputs] if _is_fixed(model) else []
-    graph = lower_or_guess(lowering, shapes or own, lambda: guess_free_axes(lowering, model.inputs))
+    if not shapes and (unranked := _unranked(model)):
+        raise UsageError(f"the file gives no shape for {listing(unranked)}. Give --input-shape, once for each input.")
+    declared = _with_ranks(model, shapes) if shapes and len(shapes) == len(model.inputs) else model.inputs
+    lowering = OnnxLowering(*with_small_weights(model.structure, model.weights, LARGEST_VALUE), declared)
+    if not shapes and _is_fixed(model):
+        shapes = [port.shape for port in declared]
+    graph = lower_or_guess(lowering, shapes, lambda: guess_free_axes(lowering, declared)) if declared else lowering([])
     for port in graph.inputs:
         if not fits(port.axes, port.shape):
             graph.notes.append(
@@ -86,6 +90,21 @@ def follow_shapes(model: OnnxModel, shapes: Sequence[Shape] | None) -> ShapeGrap
                 f"so a runtime would refuse {shape_text(port.shape)}."
             )
     return ShapeGraph(graph, None if _is_fixed(model) else lowering)
+
+
+def _unranked(model: OnnxModel) -> list[str]:
+    """The inputs for which the file does not even say how many axes they have."""
+    assert isinstance(model.structure, ModelProto)
+    ranked = {value.name for value in model.structure.graph.input if value.type.tensor_type.HasField("shape")}
+    return [port.name for port in model.inputs if port.name not in ranked]
+
+
+def _with_ranks(model: OnnxModel, shapes: Sequence[Shape]) -> list[Port]:
+    unranked = _unranked(model)
+    return [
+        port._replace(axes=(None,) * len(shape)) if port.name in unranked else port
+        for port, shape in zip(model.inputs, shapes, strict=True)
+    ]
 
 
 def _is_fixed(model: OnnxModel) -> bool:

@@ -10,10 +10,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnxruntime
 
 from nnconvert._errors import UnsupportedError, UsageError
-from nnconvert._model.arrays import Array
+from nnconvert._model.arrays import Array, numpy_dtype
+from nnconvert._model.dtype import BY_NAME, BY_ONNX
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FATAL_ONLY = 4
@@ -22,6 +24,8 @@ _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:"
     r"|\S+\.(?:cc|h):\d+ (?:[\w:<>&* ]+\(.*?\)(?: const)?(?: \[with .*?\])? )?"
 )
+# Types that numpy has only through ml_dtypes. onnxruntime refuses such arrays, or gives their bits as integers.
+_FOREIGN_TYPE = re.compile(r"tensor\((bfloat16|float8)")
 
 
 class Session:
@@ -61,7 +65,10 @@ class Session:
         """Takes the inputs in their declared order and dtypes; gives the named outputs, or all."""
         feed = {declared.name: array for declared, array in zip(self.inputs, inputs, strict=True)}
         with _translated("run"):
-            return list(self._session.run(outputs, feed))
+            if not any(_FOREIGN_TYPE.match(value.type) for value in (*self.inputs, *self.outputs)):
+                return list(self._session.run(outputs, feed))
+            values = {name: _ort_value(array) for name, array in feed.items()}
+            return list(map(_array, self._session.run_with_ort_values(outputs, values)))
 
     def end_profiling(self) -> Path:
         return Path(self._session.end_profiling())
@@ -102,6 +109,15 @@ def _start(path: Path, options: Any, device: str) -> Any:
         if device == "cuda":
             raise
         return _start(path, options, "cpu")
+
+
+def _ort_value(array: Array) -> Any:
+    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array.copy(), BY_NAME[array.dtype.name].onnx)
+
+
+def _array(value: Any) -> Array:
+    data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    return np.frombuffer(data, numpy_dtype(BY_ONNX[value.element_type()])).reshape(value.shape())
 
 
 def _no_gpu(problem: str) -> UsageError:

@@ -150,7 +150,7 @@ def test_keys_that_are_slow_to_hash_are_refused(key, use, load):
 
 @pytest.mark.parametrize("use", [b"%b2\x93", b"%b)R", b"%bQ", b"(\x8c\x01sctorch\nFloatStorage\n%b\x8c\x01cK\x01tQ"])
 def test_nothing_else_is_hashed(use, load):
-    with pytest.raises(UnreadableError, match="makes no sense"):
+    with pytest.raises(UnreadableError, match="cannot make sense"):
         load(START + use % DEEP_TUPLE + b".")
 
 

@@ -51,6 +51,9 @@ def read(source: Source) -> Contents:
         raise truncated("the ONNX model")
     graph, found = model.message(pb.Model.GRAPH), _Findings(TensorReader(source))
     found.search(graph)
+    for function in model.messages(pb.Model.FUNCTIONS):
+        for node in function.messages(pb.Function.NODES):
+            found.search_node(node, 0)
     notes = []
     if found.left_out:
         notes.append(f"Left out, as they hold strings or an unknown type: {listing(found.left_out)}.")
@@ -87,14 +90,14 @@ class _Findings:
             operator, domain = node.text(pb.Node.OPERATOR), node.text(pb.Node.DOMAIN)
             self.operators[operator if domain in _STANDARD_DOMAINS else f"{domain}.{operator}"] += 1
             if operator in _OPERATORS_WITH_TENSORS or domain not in _STANDARD_DOMAINS:
-                self._search_node(node, depth)
+                self.search_node(node, depth)
 
     def _initializers(self, graph: Message) -> Iterator[tuple[str, Tensor | None]]:
         for dense in graph.messages(pb.Graph.INITIALIZERS):
             yield dense.text(pb.Tensor.NAME), self.reader.dense(dense)
         yield from map(self.reader.sparse, graph.messages(pb.Graph.SPARSE_INITIALIZERS))
 
-    def _search_node(self, node: Message, depth: int) -> None:
+    def search_node(self, node: Message, depth: int) -> None:
         for attribute in node.messages(pb.Node.ATTRIBUTES):
             if pb.Attribute.TENSOR in attribute and node.text(pb.Node.OPERATOR) == "Constant":
                 tensor = self.reader.dense(attribute.message(pb.Attribute.TENSOR))

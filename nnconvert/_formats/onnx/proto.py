@@ -7,7 +7,7 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import numpy_helper
 
-from nnconvert._errors import UnsupportedError, damaged
+from nnconvert._errors import UnsupportedError, not_understood
 from nnconvert._formats.parsing import onnx_fields as pb
 from nnconvert._formats.parsing.cursor import Cursor
 from nnconvert._formats.parsing.wire import Message, Span, Wire, field_header, fields, varint
@@ -55,7 +55,8 @@ def read_proto(path: Path, tensors: Mapping[str, Tensor]) -> tuple[onnx.ModelPro
         for part in parts:
             model.graph.MergeFromString(_without(wire.source, part, lazy))
     except DecodeError as error:
-        raise damaged(f"it is no valid ONNX model ({error})") from None
+        raise not_understood("its ONNX graph", error) from None
+    _mend_names(model)
     for tensor in _stored_tensors(model):
         _bring_inline(tensor, path.parent)
     return model, {name: tensors[name] for name in lazy.values()}
@@ -83,7 +84,7 @@ def write_proto(path: Path, model: onnx.ModelProto, weights: Mapping[str, Tensor
     """Leaves out stack traces, and with them local paths."""
     top = onnx.ModelProto()
     top.CopyFrom(model)
-    for node in _all_nodes(top):
+    for node in all_nodes(top):
         node.ClearField("doc_string")
         node.ClearField("metadata_props")
     for part in (top.graph, *top.graph.input, *top.graph.output, *top.graph.value_info):
@@ -155,15 +156,34 @@ def _without(source: Source, message: Span, left_out: Iterable[Span]) -> bytes:
     return bytes(data)
 
 
-def _all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    """Those in branches and functions too, in no set order."""
     pending = [*model.graph.node, *(node for function in model.functions for node in function.node)]
     while pending:
         yield (node := pending.pop())
         pending += (inner for a in node.attribute for graph in (a.g, *a.graphs) for inner in graph.node)
 
 
+def _mend_names(model: onnx.ModelProto) -> None:
+    """Protobuf gives bytes for a name that is not UTF-8. It becomes the text that `inspect` shows."""
+
+    def text(name: str | bytes) -> str:
+        return name.decode(errors="replace") if isinstance(name, bytes) else name
+
+    nodes = list(all_nodes(model))
+    graphs = [model.graph, *(attribute.g for node in nodes for attribute in node.attribute if attribute.HasField("g"))]
+    values = [value for graph in graphs for value in (*graph.input, *graph.output, *graph.initializer)]
+    for named in (*nodes, *values):
+        if isinstance(named.name, bytes):
+            named.name = text(named.name)
+    for node in nodes:
+        for names in (node.input, node.output):
+            if any(isinstance(name, bytes) for name in names):
+                names[:] = list(map(text, names))
+
+
 def _stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    attributes = [attribute for node in _all_nodes(model) for attribute in node.attribute]
+    attributes = [attribute for node in all_nodes(model) for attribute in node.attribute]
     yield from (tensor for a in attributes for tensor in (a.t, *a.tensors))
     for graph in (model.graph, *(graph for a in attributes for graph in (a.g, *a.graphs))):
         yield from graph.initializer

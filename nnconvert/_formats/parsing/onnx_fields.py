@@ -3,6 +3,11 @@
 
 class Model:
     IR_VERSION, PRODUCER, PRODUCER_VERSION, MODEL_VERSION, GRAPH, OPSETS, PROPERTIES = 1, 2, 3, 5, 7, 8, 14
+    FUNCTIONS = 25
+
+
+class Function:
+    NODES = 7
 
 
 class Opset:

@@ -9,7 +9,7 @@ from struct import error as struct_error
 from typing import Any, Protocol
 
 from nnconvert import _limits
-from nnconvert._errors import UnreadableError, damaged, truncated
+from nnconvert._errors import UnreadableError, damaged, not_understood, truncated
 from nnconvert._formats.damage import MALFORMED
 from nnconvert._formats.parsing.budget import Budget
 from nnconvert._model.record import GlobalName, Record
@@ -77,7 +77,9 @@ class Unpickler:
         except (*MALFORMED, RecursionError) as error:
             if isinstance(error, IndexError | struct_error) and position + _U64.size >= len(data):
                 raise truncated("a pickle") from None
-            raise damaged(f"its pickle makes no sense at byte {position:,}") from error
+            if opcode not in {*by_opcode, _PUT_LONG, _SMALL_INT}:
+                raise damaged(f"its pickle makes no sense at byte {position:,}") from None
+            raise not_understood(f"its pickle at byte {position:,}", error) from error
 
     def handlers(self) -> dict[int, Callable[[int], int]]:
         number, sized, line, blob, constant = (

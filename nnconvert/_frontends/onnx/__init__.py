@@ -1,18 +1,24 @@
 """An ONNX model as a Graph for `shapes`, with a Layer for each node that the input's values pass through."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
-import numpy as np
 import onnx
-from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper, inliner, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, helper, inliner
 from onnx.checker import ValidationError
 
 from nnconvert import _limits
-from nnconvert._errors import UsageError, damaged
-from nnconvert._frontends.onnx.inference import Known, MisfitError, infer, known_tensor, signature
+from nnconvert._errors import UsageError, not_understood
+from nnconvert._frontends.onnx.inference import (
+    Known,
+    MisfitError,
+    as_node,
+    infer,
+    known_constant,
+    known_tensor,
+    signature,
+)
 from nnconvert._layers.errors import ShapeError, label
 from nnconvert._layers.onnx_window import WINDOW_OPERATORS, slide_of
 from nnconvert._layers.sliding import window_of
@@ -22,13 +28,12 @@ from nnconvert._model.graph import Graph, Layer, Node, Port, Window
 from nnconvert._model.module import Module
 from nnconvert._model.storage import MemoryStorage
 from nnconvert._model.tensor import Shape, Tensor
-from nnconvert._wording import plural, shape_text
+from nnconvert._wording import listing, plural, shape_text
 
 _Results = dict[Hashable, list[Known | None]]
 
-# What the onnx package, or our own reading of a node, raises for a graph that breaks the standard.
+# What the onnx package, or our own reading of a node, raises for a graph that it does not expect.
 _MALFORMED = (AttributeError, LookupError, TypeError, ValueError, ArithmeticError, RuntimeError, ValidationError)
-_CONSTANT_TYPES = {"value_int": np.int64, "value_ints": np.int64, "value_float": np.float32, "value_floats": np.float32}
 # How many of its inputs may be parameters. The rest are settings, or running statistics.
 _PARAMETER_INPUTS = {"BatchNormalization": 3, "DequantizeLinear": 1, "QuantizeLinear": 1, "Resize": 1, "Upsample": 1}
 
@@ -53,7 +58,7 @@ class OnnxLowering:
             walk = _Walk(Graph(opset, inputs, [], [], {}, []), self.weights, self._results)
             walk.run(model.graph, 0)
         except _MALFORMED as error:
-            raise damaged(f"its graph is malformed ({type(error).__name__}: {str(error)[:100]})") from None
+            raise not_understood("its graph", error) from None
         return walk.finish([output.name for output in model.graph.output])
 
 
@@ -75,7 +80,7 @@ class _Walk:
         for proto in graph.node:
             inputs = {name: self.known[name] for name in proto.input if name in self.known}
             if proto.op_type == "Constant":
-                self._add_constant(proto.output[0], _constant(proto.attribute[0]))
+                self._add_constant(proto.output[0], known_constant(proto))
             elif any(name and name not in inputs for name in proto.input):
                 self.stuck_at.append(proto.name or proto.output[0])
             elif proto.op_type == "If" and (condition := inputs[proto.input[0]].value) is not None:
@@ -87,19 +92,20 @@ class _Walk:
             else:
                 self._add_node(proto)
 
-    def finish(self, outputs: Iterable[str]) -> Graph:
+    def finish(self, outputs: Sequence[str]) -> Graph:
         self.graph.outputs = [self._port(name) for name in outputs if name in self.known]
         if self.stuck_at:
             self.graph.notes.append(
                 f"The shape after {self.stuck_at[0]} is known only when the model runs, so the table and the totals "
                 f"leave out {plural(len(self.stuck_at), 'node')}."
             )
+        elif unknown := [name for name in outputs if name not in self.known]:
+            self.graph.notes.append(f"The outputs leave out {listing(unknown)}, whose shape is not known beforehand.")
         return self.graph
 
     def _add_node(self, proto: NodeProto) -> None:
-        name = proto.name or next(filter(None, proto.output))
-        op = proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain}.{proto.op_type}"
-        node = Node(op, tuple(proto.input), tuple(proto.output), _attributes(proto), name)
+        node = as_node(proto)
+        name, op = node.layer, node.op
         inputs = {value: self.known[value] for value in node.inputs if value}
         sources = [self.parameters.get(value, {}) for value in node.inputs[: _PARAMETER_INPUTS.get(op)]]
         module = Module(op, "onnx", {key: tensor for source in sources for key, tensor in source.items()})
@@ -109,8 +115,8 @@ class _Walk:
             except MisfitError as error:
                 raise self._misfit(node, module, error) from None
         results = {value: known for value, known in zip(node.outputs, self.results[key], strict=True) if known}
-        outputs = [value for value in node.outputs if value]
-        if not results.keys() >= set(outputs):
+        outputs = list(results)
+        if next(filter(None, node.outputs), "") not in results:
             self.stuck_at.append(f"{name} ({op})")
             return
         self._learn(results)
@@ -153,22 +159,6 @@ class _Walk:
         message = f"{label(node.layer, module)} {error.problem}{received}."
         wanted = replace(error.wanted, input_axes=free)
         return ShapeError(message, node.layer, shapes[0] if shapes else (), wanted, len(self.graph.layers))
-
-
-def _constant(attribute: AttributeProto) -> Known:
-    value = helper.get_attribute_value(attribute)
-    if attribute.name == "sparse_value":
-        return Known(value.values.data_type, tuple(value.dims))
-    if attribute.name != "value":
-        value = numpy_helper.from_array(np.array(value, _CONSTANT_TYPES.get(attribute.name, object)))
-    return known_tensor(value)
-
-
-def _attributes(proto: NodeProto) -> dict[str, Any]:
-    values = {attribute.name: helper.get_attribute_value(attribute) for attribute in proto.attribute}
-    return {
-        name: value.decode(errors="replace") if isinstance(value, bytes) else value for name, value in values.items()
-    }
 
 
 def _window(node: Node, shapes: Mapping[str, Shape]) -> Window | None:

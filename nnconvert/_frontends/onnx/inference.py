@@ -28,6 +28,7 @@ _SIZE_OPERATORS = """Abs Add And Cast CastLike Ceil Clip Concat ConstantOfShape 
     Reciprocal ReduceMax ReduceMin ReduceProd ReduceSum Reshape Round Shape Size Slice Split Sqrt Squeeze Sub
     Tile Transpose Unsqueeze Where"""
 _SIZE_ARITHMETIC = frozenset(_SIZE_OPERATORS.split())
+_CONSTANT_TYPES = {"value_int": np.int64, "value_ints": np.int64, "value_float": np.float32, "value_floats": np.float32}
 _PER_CHANNEL = ("BatchNormalization", "InstanceNormalization")
 _REFUSALS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
 
@@ -50,6 +51,23 @@ def known_tensor(tensor: TensorProto) -> Known:
     return Known(tensor.data_type, tuple(tensor.dims), numpy_helper.to_array(tensor) if is_small else None)
 
 
+def known_constant(proto: NodeProto) -> Known:
+    attribute = proto.attribute[0]
+    value = helper.get_attribute_value(attribute)
+    if attribute.name == "sparse_value":
+        return Known(value.values.data_type, tuple(value.dims))
+    if attribute.name != "value":
+        value = numpy_helper.from_array(np.array(value, _CONSTANT_TYPES.get(attribute.name, object)))
+    return known_tensor(value)
+
+
+def as_node(proto: NodeProto) -> Node:
+    op = proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain}.{proto.op_type}"
+    values = {attribute.name: helper.get_attribute_value(attribute) for attribute in proto.attribute}
+    attributes = {name: v.decode(errors="replace") if isinstance(v, bytes) else v for name, v in values.items()}
+    return Node(op, tuple(proto.input), tuple(proto.output), attributes, proto.name or max(proto.output, key=bool))
+
+
 def signature(proto: NodeProto, inputs: Mapping[str, Known]) -> Hashable:
     """Equal for nodes whose results are equal but for their names."""
     given = [inputs.get(name) for name in proto.input]
@@ -67,11 +85,22 @@ def infer(proto: NodeProto, node: Node, inputs: Mapping[str, Known], opset: int)
         shape = _window_output(node, shapes)
         types = _element_types(node, inputs)
         return {name: Known(kind, shape) for name, kind in zip(node.outputs, types, strict=False) if name}
+    if node.op == "Dropout":  # before opset 10, nothing is inferred for its mask
+        kinds = inputs[node.inputs[0]].element_type, TensorProto.BOOL
+        return {name: Known(kind, shapes[node.inputs[0]]) for name, kind in zip(node.outputs, kinds, strict=False)}
+    if node.op == "Range":  # runtimes take a vector of one number for that number
+        inputs = {name: _as_scalar(known) for name, known in inputs.items()}
     _check_before(node, [shapes[name] for name in node.inputs if name])
     results = _inferred(proto, inputs, opset)
-    for result in results.values():
-        _check_after(node, shapes.get(node.inputs[0], ()), result.shape)
+    if node.op == "Reshape" and results:
+        _check_elements(shapes[node.inputs[0]], results[node.outputs[0]].shape)
     return _with_values(proto, inputs, results, opset)
+
+
+def _as_scalar(known: Known) -> Known:
+    if known.shape != (1,):
+        return known
+    return Known(known.element_type, (), None if known.value is None else known.value.reshape(()))
 
 
 def _window_output(node: Node, shapes: Mapping[str, Shape]) -> Shape:
@@ -105,9 +134,9 @@ def _check_before(node: Node, shapes: Sequence[Shape]) -> None:
         _require(shapes[0], 1, shapes[1][0])
 
 
-def _check_after(node: Node, before: Shape, after: Shape) -> None:
+def _check_elements(before: Shape, after: Shape) -> None:
     found, size = math.prod(before), math.prod(after)
-    if node.op == "Reshape" and found != size:
+    if found != size:
         raise MisfitError(f"needs {size:,} elements in place of {found:,}", Wanted(size=size, found=found))
 
 
@@ -125,6 +154,8 @@ def _inferred(proto: NodeProto, inputs: Mapping[str, Known], opset: int) -> dict
     try:
         inferred = onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=opsets)
     except _REFUSALS as error:
+        if any(attribute.HasField("g") for attribute in proto.attribute):  # its body may read values from around it
+            return {}
         raise MisfitError(f"cannot run ({str(error).rpartition('] ')[2].strip()})") from None
     tensors = {name: kind.tensor_type for name, kind in inferred.items()}
     return {
@@ -144,8 +175,14 @@ def _with_values(
     are_small = all(name in results and math.prod(results[name].shape) <= LARGEST_VALUE for name in proto.output)
     if proto.op_type not in _SIZE_ARITHMETIC or len(values) < len(inputs) or not are_small:
         return results
-    with np.errstate(all="ignore"):
-        computed = ReferenceEvaluator(proto, opsets={proto.domain: opset}).run(None, values)
+    # Given a bare node, the evaluator takes it for one of the newest opset.
+    given, wanted = (list(map(helper.make_empty_tensor_value_info, names)) for names in (values, proto.output))
+    graph = helper.make_graph([proto], "node", given, wanted)
+    try:
+        with np.errstate(all="ignore"):
+            computed = ReferenceEvaluator(graph, opsets={proto.domain: opset}).run(None, values)
+    except Exception:  # it lacks some old forms, and fails in many ways; the shapes hold without the values
+        return results
     return {
         name: results[name]._replace(value=np.asarray(value))
         for name, value in zip(proto.output, computed, strict=True)

@@ -23,10 +23,11 @@ def trace(graph: Graph) -> tuple[list[int], dict[str, dict[int, TracedAxis]]]:
     makers = {layer.outputs[0].name: layer for layer in reversed(graph.layers) if layer.inputs and layer.outputs}
     norms = {layer.name for layer in graph.layers if layer.module.type in _RESPONSE_NORMS}
     for node in graph.nodes:
-        if node.op in ("Shape", "Size"):
+        shapes = [graph.shapes.get(name, ()) for name in (*node.inputs, *node.outputs)]
+        if node.op in ("Shape", "Size") or any(0 in shape for shape in shapes):
             continue
         arrivals: dict[int, list[TracedAxis]] = {}
-        for position, name in enumerate(node.inputs):
+        for position, name in enumerate(node.inputs[:1] if node.op == "CastLike" else node.inputs):
             for origin, track in tracks.get(name, {}).items():
                 carried = carry(track, Passage(graph, node, position))
                 arrivals.setdefault(origin, []).append(carried)

@@ -7,8 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from nnconvert._errors import UsageError, blaming
 from nnconvert._formats.open import Model, PathLike, as_checkpoint
 from nnconvert._formats.write.output import names_a_folder, staged_folder
@@ -19,7 +17,7 @@ from nnconvert._model.arrays import Array
 from nnconvert._model.inputs import TypedNames, TypedShapes, parse_inputs, parse_names, shapes_in
 from nnconvert._ops.run.batches import batches
 from nnconvert._ops.run.input_rank import runner_for
-from nnconvert._ops.run.outputs import FileForEachSample, OneFile
+from nnconvert._ops.run.outputs import FileForEachSample, OneFile, joined
 from nnconvert._ops.run.runner import BatchRunner, Output
 from nnconvert._ops.run.samples import Input, blocks, stored_tensors
 from nnconvert._ops.run.summary import OutputSummary, Tally
@@ -47,7 +45,7 @@ class Run:
         """Each output, for all samples together. Only a run with `keep` has them."""
         if not self._kept:
             raise UsageError("this run kept no values. Pass keep=True, or read the file that `out` named.")
-        return [np.concatenate([o.values for o in parts], parts[0].axis) for parts in zip(*self._kept, strict=True)]
+        return [joined(parts) for parts in zip(*self._kept, strict=True)]
 
 
 def run(
@@ -98,7 +96,7 @@ def run(
         if not total:
             raise UsageError("the inputs hold no sample.")
         for batch in batches(blocks(inputs, ports, notes), ports, runner.fixed_batch or batch_size):
-            outputs = runner.run(batch)
+            outputs = runner.run(batch, is_alone=total == 1)
             tallies = tallies or [Tally(f"output{n}", output) for n, output in enumerate(outputs)]
             for tally, output in zip(tallies, outputs, strict=True):
                 tally.add(output)

@@ -4,7 +4,7 @@ import math
 import re
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
@@ -14,7 +14,7 @@ import numpy as np
 from nnconvert._errors import OutputWarning, UsageError
 from nnconvert._formats.write.npz import write_npy, write_npz
 from nnconvert._formats.write.output import Stage
-from nnconvert._model.arrays import array_bytes, from_array
+from nnconvert._model.arrays import Array, array_bytes, from_array
 from nnconvert._model.dtype import BY_NAME
 from nnconvert._model.tensor import Shape, Tensor
 from nnconvert._ops.run.batches import Batch
@@ -103,7 +103,20 @@ class _Spool:
                 yield self._file.read(size // runs)
 
 
+def joined(parts: Sequence[Output]) -> Array:
+    """One output, from all of its batches."""
+    if len(parts) == 1:
+        return parts[0].values
+    if len({(part.axis, without(part.values.shape, part.axis)) for part in parts}) > 1:
+        raise UsageError("an output's shape differs between batches, so they do not stack. Write to a folder.")
+    if parts[0].axis is None:
+        raise _inseparable()
+    return np.concatenate([part.values for part in parts], parts[0].axis)
+
+
 def _sample(output: Output, sample: int, count: int) -> Tensor:
+    if output.axis is None and count == 1:
+        return from_array(output.values)
     if output.axis is None:
         raise _inseparable()
     rows = output.values.shape[output.axis] // count

@@ -56,7 +56,8 @@ class BatchRunner:
                 return second.shape == alone.values.shape and _differ(second, alone.values)
         return False
 
-    def run(self, batch: Batch) -> list[Output]:
+    def run(self, batch: Batch, is_alone: bool = False) -> list[Output]:
+        """`is_alone` if the whole run is one sample."""
         count = len(batch.blocks)
         size = self.fixed_batch or count
         filled_up = [min(sample, count - 1) for sample in range(size)]
@@ -70,8 +71,13 @@ class BatchRunner:
             results = self.session.run(arrays)
         except (UsageError, UnsupportedError) as error:
             reason = error.args[0].partition("\n")[0]
+            if all(array.shape == port.axes for port, array in zip(ports, arrays, strict=True)):
+                raise UsageError(f"{block.origin} fits the model's shapes, but {reason}") from error
             raise UsageError(f"{wrong_shape(block.origin, block.given_shapes, ports)}\n{reason}") from error
-        outputs = [self._with_axis(index, values, size) for index, values in enumerate(results)]
+        # An ONNX file that was given exactly one call's inputs gives exactly that call's outputs.
+        is_one_call = is_alone and self._forward.onnx_file and block.given_shapes == [x.shape for x in arrays]
+        stacks = size == 1 and not is_one_call
+        outputs = [self._with_axis(index, values, size, stacks) for index, values in enumerate(results)]
         return [_first_samples(output, count, size) for output in outputs]
 
     def _load(self, shapes: Sequence[Shape] | None) -> None:
@@ -88,10 +94,10 @@ class BatchRunner:
         # The data gives the shapes here, so what was guessed or fixed is no news.
         self.notes = [note for note in model.notes if not isinstance(note, GuessNote | FixedSizeNote)]
 
-    def _with_axis(self, index: int, values: Array, size: int) -> Output:
+    def _with_axis(self, index: int, values: Array, size: int, stacks: bool) -> Output:
         if not isinstance(values, np.ndarray) or values.dtype.kind == "O":
             raise UnsupportedError(f"output {index} is no array of numbers. Run this model with onnxruntime itself.")
-        declared, first = self._outputs[index].axes, lead(self.ports)
+        declared, first = self._outputs[index].axes[: values.ndim], lead(self.ports)
         batch = batch_size_of(first)
         if isinstance(batch, str) and batch in declared:
             return Output(values, declared.index(batch))
@@ -101,7 +107,7 @@ class BatchRunner:
         exact = [axis for axis in (batch_axis(first), 0) if values.shape[axis : axis + 1] == (size,)]
         if axes := whole + exact:
             return Output(values, axes[0])
-        return Output(values[None], 0) if size == 1 else Output(values, None)
+        return Output(values[None], 0) if stacks else Output(values, None)
 
 
 def _differ(a: Array, b: Array) -> bool:
