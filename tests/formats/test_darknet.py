@@ -82,6 +82,15 @@ def test_a_file_that_ends_in_its_header_is_cut_off(tmp_path):
         open_checkpoint(file)
 
 
+@pytest.mark.parametrize("minor", [0, 1])
+def test_old_versions_have_a_short_counter(tmp_path, minor):
+    file = write_net(tmp_path, [CONV])
+    file.write_bytes(struct.pack("<4i8f", 0, minor, 0, 640, *range(8)))
+    checkpoint = open_checkpoint(file)
+    assert checkpoint.contents.metadata == {"version": f"0.{minor}.0", "images_seen": 640}
+    assert checkpoint.tensors["0.bias"].read() == struct.pack("<2f", 0, 1)
+
+
 def test_a_cfg_is_read_as_darknet_reads_it(tmp_path):
     file = write_net(tmp_path, [CONV], 8)
     text = "\ufeff# a\r\n[network]\r\nwidth = 4\r\nheight=4\r\nchannels=3\r\n"

@@ -81,6 +81,11 @@ def test_a_snapshot_has_no_size_so_one_is_guessed():
     assert any("mean_value [128.0]" in note for note in graph.notes)
 
 
+def test_a_count_of_detections_is_open_and_bounded():
+    (output,) = lower(open_checkpoint(Case("caffe/ssd-face-detector").file), [(2, 3, 21, 27)]).outputs
+    assert (output.axes, output.shape) == ((1, 1, None, 7), (1, 1, 2 * 200, 7))
+
+
 def test_a_detector_exports_in_float16(tmp_path):
     case = Case("caffe/ssd-face-detector")
     (x,), (wanted,) = case.arrays("input"), case.arrays("output")

@@ -60,6 +60,8 @@ def test_a_shortcut_from_larger_maps_takes_every_second_cell(tmp_path):
         ([f"{HEAD} antialiasing=1"], 24, "antialiasing is 1"),
         ([f"{HEAD} novel=1"], 24, "sets novel"),
         (["convolutional activation=leaky#0.1"], 4, "activation is 'leaky#0.1'"),  # which Darknet takes for relu
+        (["convolutional activation="], 4, "activation is ''"),
+        (["convolutional filters=3", "convolutional filters=3 share_index=0 batch_normalize=1"], 12, "it shares"),
         (["convolutional size=3 dilation=2"], 28, "dilated"),
         (["activation activation=mish"], 0, "mish, which Darknet does not compute"),
         (["softmax tree=9k.tree"], 0, "sets tree"),

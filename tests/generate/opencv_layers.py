@@ -41,6 +41,7 @@ NETS = {
             layer("Sigmoid", "sigmoid", "second"),
             layer("Flatten", "scores", "sigmoid"),
             detector("few", "code_type: CENTER_SIZE keep_top_k: 9 nms_param { nms_threshold: 0.3 top_k: 20 }"),
+            detector("clipped", "code_type: CENTER_SIZE keep_top_k: 200 clip: 1 nms_param { nms_threshold: 0.2 }"),
             detector("corners", "code_type: CORNER keep_top_k: 200 nms_param { nms_threshold: 0.5 top_k: 6 }"),
             detector(
                 "last_is_background",
@@ -50,7 +51,10 @@ NETS = {
         ],
     ),
 }
-OUTPUTS = {"fork-windows": ["zoomed", "permuted", "priors"], "detections": ["few", "corners", "last_is_background"]}
+OUTPUTS = {
+    "fork-windows": ["zoomed", "permuted", "priors"],
+    "detections": ["few", "clipped", "corners", "last_is_background"],
+}
 
 
 def in_caffes_order(rows):

@@ -54,5 +54,5 @@ def _starts_with_a_layer(source: Source) -> bool:
             is_named = source.name.lower().endswith(".caffemodel")  # the layers from before V1 have no type here
             return is_named or any(field == _V1_TYPE and isinstance(kind, int) for field, kind in inner)
         if number not in _BEFORE_THE_LAYERS:
-            return number == _LAYERS and isinstance(value, Span)
+            return number == _LAYERS and isinstance(value, Span) and value.length > 0
     return False

@@ -16,7 +16,6 @@ from nnconvert._wording import listing
 
 _BLOCK_OF_TYPE = {kind: name for name, (_, _, kinds, _) in BLOCKS.items() for kind in kinds}
 _METRICS = ("Accuracy", "DetectionEvaluate")
-_GIVE_THE_PROTOTXT = "Name the deploy prototxt with --graph"
 
 
 @dataclass(eq=False)
@@ -105,7 +104,6 @@ def _layer(fields: Fields) -> Layer:
     for name in [name for name, value in settings.items() if isinstance(value, dict)]:
         settings |= settings.pop(name)
         unknown += settings.pop(UNKNOWN, ())
-    has_own_loss = kind not in _BLOCK_OF_TYPE or kind == "Python"
     return Layer(
         name=fields.get("name", ""),
         type=kind,
@@ -115,24 +113,30 @@ def _layer(fields: Fields) -> Layer:
         blobs=fields.get("blobs", []),
         params=fields.get("param", []),
         transform=fields.get("transform_param", {}),
-        is_loss="Loss" in kind
-        or kind in _METRICS
-        or (has_own_loss and kind != "Split" and any(fields.get("loss_weight", ()))),
+        is_loss=_is_loss(kind, fields),
         problem=f"it sets {listing(unknown)}, which nnconvert does not know" if unknown else None,
     )
+
+
+def _is_loss(kind: str, fields: Fields) -> bool:
+    return "Loss" in kind or kind in _METRICS or (kind == "Python" and any(fields.get("loss_weight", ())))
 
 
 def _saved_layer(fields: Fields) -> Layer:
     """A layer of a caffemodel, which is refused where the deployed net may well have another."""
     layer = _layer(fields)
-    rules = {key: [{"phase": rule.get("phase", "TEST")} for rule in fields[key]] for key in fields.keys() & {"include"}}
-    excluded = any(rule.get("phase") == "TEST" for rule in fields.get("exclude", ()))
-    is_training_only = (excluded or not _is_included(rules, {})) and layer.type != "Dropout"
-    if is_training_only or (fields.get("phase") == "TRAIN" and layer.settings.get("use_global_stats") is False):
+    has_batch_statistics = fields.get("phase") == "TRAIN" and layer.settings.get("use_global_stats") is False
+    if has_batch_statistics or (_is_only_for_training(fields) and layer.type != "Dropout"):
         layer.problem = "the caffemodel holds it as it runs in training"
     if layer.problem:
-        layer.problem += f". {_GIVE_THE_PROTOTXT}"
+        layer.problem += ". Name the deploy prototxt with --graph"
     return layer
+
+
+def _is_only_for_training(layer: Fields) -> bool:
+    """By phase alone, since a saved layer has met its other rules."""
+    included, excluded = ({rule.get("phase") for rule in layer.get(key, ())} for key in ("include", "exclude"))
+    return included == {"TRAIN"} or "TEST" in excluded
 
 
 def _without_inserted_splits(layers: list[Layer]) -> list[Layer]:

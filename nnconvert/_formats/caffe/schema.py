@@ -47,7 +47,7 @@ BLOCKS: dict[str, tuple[int | None, int | None, tuple[str, ...], Schema]] = {
         nms_param=(4, _schema(nms_threshold=(1, float), top_k=(2, int), eta=(3, float))), save_output_param=5,
         code_type=(6, ("", "CORNER", "CENTER_SIZE", "CORNER_SIZE")), keep_top_k=(7, int),
         variance_encoded_in_target=(8, bool), confidence_threshold=(9, float), visualize=10, visualize_threshold=11,
-        save_file=12)),
+        save_file=12, clip=(None, bool))),
     "dropout_param": (108, 12, ("Dropout",), _schema(dropout_ratio=(1, float))),
     "dummy_data_param": (109, 26, ("DummyData",), _schema(
         data_filler=1, num=_many(2, int), channels=_many(3, int), height=_many(4, int), width=_many(5, int),

@@ -19,8 +19,11 @@ def read(source: Source, weights: Source | None = None, graph: Source | None = N
 
 
 def is_weights(source: Source) -> bool:
-    """Its only mark is its version, three int32 that are 0.1.x or 0.2.x."""
-    return source.head[:8] in (b"\0\0\0\0\1\0\0\0", b"\0\0\0\0\2\0\0\0") and source.head[9:12] == b"\0\0\0"
+    """Its only mark is its version, three int32. Darknet writes 0.1.x or 0.2.x, and other programs also 0.0.0."""
+    version = re.match(rb"\0{4}([\0-\2])\0{3}.\0{3}", source.head, re.DOTALL)
+    if version and version[1] == b"\0":  # as any file of zeros starts
+        return source.name.lower().endswith(".weights") and any(source.head)
+    return bool(version)
 
 
 def is_cfg(source: Source) -> bool:

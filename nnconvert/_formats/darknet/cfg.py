@@ -25,8 +25,12 @@ class Section(NamedTuple):
     def integer(self, name: str, default: int, least: int = 1) -> int:
         value = self.options.get(name, default)
         if type(value) is not int or value < least:
-            raise self.problem(f"has {name}={str(value)[:40]}, where it takes a whole number from {least} up")
+            raise self.bad_option(name, f"a whole number from {least} up")
         return value
+
+    def bad_option(self, name: str, wanted: str) -> UnreadableError:
+        given = f"{name}={str(self.options[name])[:40]}" if name in self.options else f"no {name}"
+        return self.problem(f"has {given}, where it takes {wanted}")
 
 
 def parse_cfg(text: str) -> list[Section]:
@@ -43,7 +47,7 @@ def parse_cfg(text: str) -> list[Section]:
         elif not (sections and equals):
             wanted = "a [section] or a key=value" if sections else "[net]"
             raise UnreadableError(f"line {number:,} of the cfg has {spaced.strip()[:40]!r} where {wanted} belongs.")
-        elif value:
+        else:
             sections[-1].options.setdefault(name, _value(value))
     if not sections or sections[0].type != "net":
         raise UnreadableError("it does not start with [net], so it is no Darknet cfg.")

@@ -96,7 +96,7 @@ def _read_header(source: Source) -> _Weights:
         cursor = Cursor(source, what="its header")
         major, minor, revision = cursor.unpack(_VERSION)
         if not is_weights(source):
-            raise UnreadableError("this is no Darknet weights file of version 0.1 or 0.2. Name one with --weights.")
+            raise UnreadableError("this is no Darknet weights file of a version up to 0.2. Name one with --weights.")
         (seen,) = cursor.unpack(_LONG_COUNTER if minor >= 2 else _SHORT_COUNTER)
     return _Weights(source, f"{major}.{minor}.{revision}", seen, cursor.position)
 

@@ -68,8 +68,7 @@ def _references(section: Section, name: str, index: int) -> tuple[int, ...]:
     value = section.options.get(name, "")
     numbers = value if isinstance(value, list) else [value]
     if not all(type(number) is int and -index <= number < index for number in numbers):
-        given = f"{name}={str(value)[:40]}" if name in section.options else f"no {name}"
-        raise section.problem(f"has {given}, where it takes the numbers of layers before it")
+        raise section.bad_option(name, "the numbers of layers before it")
     return tuple(number % index for number in numbers)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from nnconvert import _limits
 from nnconvert._frontends.caffe.settings import CaffeSettings
-from nnconvert._layers import expect, layout
+from nnconvert._layers import activation, expect, layout
 from nnconvert._layers.arithmetic import add, binary, compare, filled, multiply, positions, subtract
 from nnconvert._layers.builder import Builder
 from nnconvert._layers.size import Dim, Dims, counted, larger, product, sample
@@ -25,14 +25,16 @@ def detection_output(layer: CaffeSettings, bottoms: Sequence[Value]) -> Value:
     offsets, confidences, priors = map(b.floats, bottoms)
     with b.computing_in(FLOAT32):  # all that NonMaxSuppression takes
         boxes = _boxes(layer, b.floats(offsets), b.floats(priors), classes)
+        if layer.flag("clip"):  # OpenCV's, which its face detector sets
+            boxes = activation.clip(b, boxes, 0, 1)
         scores = _by_class(b, b.floats(confidences), boxes.shape[2], classes, 1)
         scores, boxes = (_of_labels(b, each, labels) for each in (layout.squeeze(b, scores, 3), boxes))
         scores, order = _best(b, scores, layer.integer("top_k", -1))
         boxes = _expanded(b, boxes, (*scores.shape[:2], *boxes.shape[2:]))
         order = _expanded(b, layout.unsqueeze(b, order, 3), (*order.shape, 4))
         boxes = b.emit("GatherElements", boxes, order, shape=order.shape, axis=2)
-        kept = _best_of_each_image(b, _suppressed(layer, boxes, scores), layer.integer("keep_top_k", -1))
-        rows = _rows(b, labels, boxes, scores, kept)
+        kept, most = _best_of_each_image(b, _suppressed(layer, boxes, scores), layer.integer("keep_top_k", -1))
+        rows = _rows(b, labels, boxes, scores, kept, counted(most))
     return layout.unsqueeze(b, layout.unsqueeze(b, b.floats(rows), 0), 0)
 
 
@@ -109,14 +111,16 @@ def _suppressed(layer: CaffeSettings, boxes: Value, scores: Value) -> Value:
     return layout.reshape(b, kept, (scores.shape[0], product(scores.shape[1:])))
 
 
-def _best_of_each_image(b: Builder, scores: Value, most: int) -> Value:
+def _best_of_each_image(b: Builder, scores: Value, most: int) -> tuple[Value, int]:
+    """The scores without those past the `most` best of their row, and how many can be left in all."""
     if most < 0:
-        return scores
+        return scores, sample(product(scores.shape))
     values, places = _best(b, scores, most)
-    return b.emit("ScatterElements", filled(b, scores.shape, _DROPPED), places, values, axis=1)
+    kept = b.emit("ScatterElements", filled(b, scores.shape, _DROPPED), places, values, axis=1)
+    return kept, sample(product(values.shape))
 
 
-def _rows(b: Builder, labels: list[int], boxes: Value, scores: Value, kept: Value) -> Value:
+def _rows(b: Builder, labels: list[int], boxes: Value, scores: Value, kept: Value, count: Dim) -> Value:
     """One row for each kept box. If the whole batch has none, each image gets a row of its number and -1."""
     batch = scores.shape[0]
     images = layout.unsqueeze(b, b.floats(positions(b, batch)), 1)
@@ -124,7 +128,6 @@ def _rows(b: Builder, labels: list[int], boxes: Value, scores: Value, kept: Valu
     columns = [layout.unsqueeze(b, _expanded(b, column, scores.shape), 3) for column in columns]
     table = layout.flatten(b, layout.concat(b, [*columns, boxes], 3), 0, 2)
     is_kept = compare(b, "Greater", layout.flatten(b, kept, 0), _DROPPED)
-    count = counted(sample(table.shape[0]))
     places = b.emit("NonZero", is_kept, shape=(1, count), dtype=INT64)
     found = layout.take(b, table, 0, layout.select(b, places, 0, 0))
     has_none = b.cast(compare(b, "Equal", b.sizes([count]), 0, INT64), INT64)

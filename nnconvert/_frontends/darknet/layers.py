@@ -33,6 +33,8 @@ def _convolutional(layer: Settings, sources: Sequence[Value]) -> Value:
     padding = size // 2 if layer.flag("pad") else padding
     if dilation > 1 and 2 * padding != size - 1:  # Darknet then sizes its output as if there were no dilation
         raise b.unsupported("it is dilated without the padding that keeps its size, which Darknet computes wrongly")
+    if (layer.flag("batch_normalize") or layer.flag("cbn")) != ("bn" in layer.module.children):
+        raise b.unsupported("it differs in batch_normalize from the layer whose weights it shares")
     weight = layer.tensor("weight")
     expect.weight_shape(b, weight, "weight", (layer.count("filters", 1), *weight.shape[1:]))
     axes = [Axis(size, stride, dilation, (padding * dilation,) * 2) for stride in _strides(layer)]
