@@ -44,6 +44,11 @@ def _read_with_companions(source: Source, companions: Mapping[str, Source]) -> C
         for sign in ("magic", "none"):
             if contents := _read_matching(source, takers, sign, **companions):
                 return contents
+        from nnconvert._formats.foreign import refuse_failed_download, refuse_foreign_file
+
+        if not source.size:
+            refuse_foreign_file(source)
+        refuse_failed_download(source)
     flag = min(companions)
     titles = _titles([row for row in FORMATS if flag in row.companions], "or")
     raise UsageError(

@@ -54,7 +54,7 @@ def test_either_half_gives_the_same_model(tmp_path):
     with pytest.raises(UsageError, match="other half with --graph"):
         open_checkpoint(weights, weights=weights)
     with pytest.raises(UnreadableError, match="no caffemodel"):
-        open_checkpoint(graph, weights=graph)
+        open_checkpoint(graph, weights=Case("bigdl/frozen-layer").file)
 
 
 def test_the_prototxt_that_fits_is_taken_and_deploy_before_training(tmp_path):
@@ -194,11 +194,16 @@ def test_a_file_that_ends_inside_a_layer_is_cut_off(tmp_path, name):
             open_checkpoint(tmp_path / "net.caffemodel")
 
 
-def test_a_caffemodel_that_is_a_failed_download_is_named(tmp_path):
+@pytest.mark.parametrize(
+    ("text", "words"), [("version https://git-lfs.github.com/spec/v1\n", "Git LFS"), ("", "empty")]
+)
+def test_a_caffemodel_that_is_a_failed_download_is_named(tmp_path, text, words):
     file = write_net(tmp_path, SHAPE, [CONV])
-    file.write_text("version https://git-lfs.github.com/spec/v1\n")
-    with pytest.raises(UnreadableError, match="Git LFS"):
+    file.write_text(text)
+    with pytest.raises(UnreadableError, match=rf"net\.caffemodel: .*{words}"):
         open_checkpoint(tmp_path / "net.prototxt")
+    with pytest.raises(UnreadableError, match=words):
+        open_checkpoint(file, graph=tmp_path / "net.prototxt")
 
 
 @pytest.mark.parametrize("name", ["snapshot-alone", "v1-no-prototxt", "prototxt-syntax", "train-val-phases"])

@@ -50,7 +50,7 @@ def test_either_half_names_the_other(tmp_path):
     with pytest.raises(UsageError, match=r"without a cfg.*--graph"):
         open_checkpoint(weights)
     with pytest.raises(UnreadableError, match="no Darknet weights file"):
-        open_checkpoint(cfg, weights=cfg)
+        open_checkpoint(cfg, weights=Case("bigdl/frozen-layer").file)
 
 
 def test_a_cfg_is_chosen_by_its_size_and_then_by_its_name(tmp_path):

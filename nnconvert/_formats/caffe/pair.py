@@ -8,7 +8,7 @@ from nnconvert._formats.caffe import is_caffemodel, is_prototxt
 from nnconvert._formats.caffe.modules import build_net, join_weights, needs_weights
 from nnconvert._formats.caffe.net import Layer, Net, read_caffemodel, read_prototxt
 from nnconvert._formats.caffe.rates import read_rates
-from nnconvert._formats.foreign import refuse_failed_download
+from nnconvert._formats.foreign import refuse_foreign_file
 from nnconvert._formats.parsing import pairs
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.source import Source
@@ -36,9 +36,9 @@ def read_pair(source: Source, is_graph: bool, weights: Source | None, graph: Sou
 
 
 def _read_weights(source: Source) -> Net:
-    refuse_failed_download(source)
     if not is_caffemodel(source):
         with blaming(source.shown_as):
+            refuse_foreign_file(source)
             raise UnreadableError("this is no caffemodel. Name the prototxt's own with --weights.")
     return read_caffemodel(source)
 

@@ -12,7 +12,7 @@ from nnconvert._formats.darknet.cfg import Section, parse_cfg
 from nnconvert._formats.darknet.modules import build_net
 from nnconvert._formats.darknet.plan import Layer, plan_layers
 from nnconvert._formats.darknet.rates import read_rates
-from nnconvert._formats.foreign import refuse_failed_download
+from nnconvert._formats.foreign import refuse_foreign_file
 from nnconvert._formats.parsing import pairs
 from nnconvert._formats.parsing.cursor import Cursor
 from nnconvert._model.checkpoint import Contents
@@ -91,12 +91,12 @@ def _read_cfg(source: Source) -> _Cfg:
 
 
 def _read_header(source: Source) -> _Weights:
-    refuse_failed_download(source)
     with blaming(source.shown_as):
+        if not is_weights(source):
+            refuse_foreign_file(source)
+            raise UnreadableError("this is no Darknet weights file of a version up to 0.2. Name one with --weights.")
         cursor = Cursor(source, what="its header")
         major, minor, revision = cursor.unpack(_VERSION)
-        if not is_weights(source):
-            raise UnreadableError("this is no Darknet weights file of a version up to 0.2. Name one with --weights.")
         (seen,) = cursor.unpack(_LONG_COUNTER if minor >= 2 else _SHORT_COUNTER)
     return _Weights(source, f"{major}.{minor}.{revision}", seen, cursor.position)
 

@@ -17,4 +17,4 @@ def read_rates(checkpoint: Checkpoint) -> list[Rates]:
         for path, part in layer.named_modules():
             if part.parameters:
                 scales[join(name, path)] = scale, scale if "bias" in part.parameters else None
-    return [layer_rates("the cfg's learning_rate for a layer", scales)]
+    return [layer_rates("the learning_rate multiplier", scales)]
