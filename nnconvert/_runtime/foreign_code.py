@@ -1,18 +1,21 @@
 """Importing and calling code that is not ours, so that its noise and its failures stay in their place."""
 
+import ctypes
 import importlib
 import importlib.util
 import io
+import os
 import sys
 import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from nnconvert._errors import NnconvertError, UsageError
+from nnconvert._runtime.replacing import replacing
 from nnconvert._wording import suggestion
 
 _LONGEST_REASON = 300
@@ -25,15 +28,50 @@ class CodeError(UsageError):
 
 
 @contextmanager
-def guarded(doing: str, advice: str = "") -> Iterator[None]:
-    """Turns any failure into one error that starts with `doing`. Prints and warnings are dropped."""
+def guarded(doing: str, advice: str = "", *, on_cpu: bool = True) -> Iterator[None]:
+    """Turns any failure into one error that starts with `doing`.
+
+    Prints and warnings are dropped, the input is empty, and with `on_cpu` what asks for a GPU gets the CPU.
+    """
     try:
-        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
+        with ExitStack() as stack:
+            stack.enter_context(warnings.catch_warnings(action="ignore"))
+            stack.enter_context(_detached_from_terminal())
+            stack.enter_context(replacing(os, "_exit", sys.exit))
+            if on_cpu and "torch" in sys.modules:
+                from nnconvert._runtime.without_cuda import cuda_as_cpu
+
+                stack.enter_context(cuda_as_cpu())
             yield
     except (NnconvertError, MemoryError):
         raise
     except (Exception, SystemExit) as error:
         raise CodeError(f"{doing} failed: {reason(error)}\n{advice}".strip()) from error
+
+
+@contextmanager
+def _detached_from_terminal() -> Iterator[None]:
+    """The descriptors are moved too, since C code and child processes know nothing of `sys.stdout`."""
+    _flush_output()
+    with ExitStack() as stack:
+        null = os.open(os.devnull, os.O_RDWR)
+        stack.callback(os.close, null)
+        for descriptor in (0, 1):
+            saved = os.dup(descriptor)
+            stack.callback(os.close, saved)
+            stack.callback(os.dup2, saved, descriptor)
+            os.dup2(null, descriptor)
+        stack.callback(_flush_output)
+        stack.enter_context(replacing(sys, "stdin", io.TextIOWrapper(io.BytesIO(), "utf-8")))
+        stack.enter_context(redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8", "replace")))
+        yield
+
+
+def _flush_output() -> None:
+    if sys.__stdout__ and not sys.__stdout__.closed:
+        sys.__stdout__.flush()
+    if os.name == "posix":
+        ctypes.CDLL(None).fflush(None)
 
 
 def reason(error: BaseException) -> str:
@@ -45,7 +83,7 @@ def reason(error: BaseException) -> str:
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if frame.filename.endswith(".py") and Path(frame.filename).name != "contextlib.py"
+        if frame.filename.endswith((".py", ".ipynb")) and Path(frame.filename).name != "contextlib.py"
         if not _LIBRARIES & set(Path(frame.filename).parts)
     ]
     place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
