@@ -96,11 +96,11 @@ def test_extra_state_that_is_no_tensor_gets_a_note():
     assert "_extra_state keeps what the class gave it" in note
 
 
-def test_only_tensors_that_the_class_calls_obsolete_may_be_left_over():
+def test_a_learnt_tensor_may_be_left_over_only_if_the_class_calls_it_obsolete():
     source, target = net(), net()
-    state = ours({**source.state_dict(), "0.mask": torch.ones(1)})
+    state = ours({**source.state_dict(), "0.old_weight": torch.ones(1)})
     with pytest.raises(UsageError, match="the model lacks 1 tensor"):
         load_weights(target, state)
-    target._keys_to_ignore_on_load_unexpected = [r"\.mask$"]
+    target._keys_to_ignore_on_load_unexpected = [r"\.old_weight$"]
     load_weights(target, state)
     assert torch.equal(target[0].weight, source[0].weight)
