@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 from nnconvert._errors import UsageError, blaming
 from nnconvert._formats.write.onnx import data_path, ir_version
 from nnconvert._formats.write.output import staged_folder
+from nnconvert._forward.built_model import ModelOrigin
 from nnconvert._forward.forward import OnnxRequest
 from nnconvert._forward.model_code import ModelCode
 from nnconvert._forward.onnx_model import OnnxModel, write
 from nnconvert._forward.proof import Proof
 from nnconvert._forward.resolve import resolve
-from nnconvert._forward.user_model import ModelOrigin
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import BFLOAT16, FLOAT16, FLOAT32, DType
 from nnconvert._model.graph import Port

@@ -13,7 +13,7 @@ from nnconvert._model.inputs import Dynamic, InputSpec
 from nnconvert._model.tensor import Shape
 
 if TYPE_CHECKING:
-    from nnconvert._forward.user_model import ModelOrigin
+    from nnconvert._forward.built_model import ModelOrigin
     from nnconvert._runtime.examples import Examples
     from nnconvert._runtime.runner import Runner
 

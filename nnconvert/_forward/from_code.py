@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from nnconvert._errors import UsageError
 from nnconvert._forward.architectures import match_architecture
+from nnconvert._forward.built_model import UserModel
 from nnconvert._forward.forward import Forward, OnnxRequest, ShapeGraph, TorchModel
 from nnconvert._forward.from_onnx import follow_shapes
 from nnconvert._forward.model_code import ModelCode
 from nnconvert._forward.onnx_model import OnnxModel, axes_text
 from nnconvert._forward.torch_attempts import Signature, export_with_torch
-from nnconvert._forward.user_model import UserModel
 from nnconvert._forward.verify import unproved
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import FLOAT32

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from nnconvert._errors import UnsupportedError
 from nnconvert._forward.architectures import Architecture, match_architecture
+from nnconvert._forward.project.nearby import nearby_class
 from nnconvert._frontends.lower import exportable_parts
 from nnconvert._layers.errors import NeedsCodeError
 from nnconvert._model.checkpoint import Checkpoint
@@ -19,11 +20,20 @@ def is_loadable_by_torch(checkpoint: Checkpoint) -> bool:
 
 def needs_code_error(checkpoint: Checkpoint, error: NeedsCodeError, usage: str) -> UnsupportedError:
     """`usage` is the command that was refused, with {} for the file."""
-    key = ["--key", checkpoint.key] if checkpoint.key and checkpoint.others else []
-    whole = " ".join(["nnconvert", usage.format(shlex.quote(str(checkpoint.path))), *map(shlex.quote, key)])
-    command = f"{whole} --module {shlex.quote(checkpoint.part)}" if checkpoint.part else whole
-    lines = [error.args[0], *_with_code(checkpoint, error, command), *_parts(checkpoint, whole)]
+    whole = _for_the_whole(checkpoint, usage)
+    lines = [error.args[0], *_with_code(checkpoint, error, command_for(checkpoint, usage)), *_parts(checkpoint, whole)]
     return UnsupportedError("\n".join(lines))
+
+
+def command_for(checkpoint: Checkpoint, usage: str) -> str:
+    """The start of a command for the same weights."""
+    whole = _for_the_whole(checkpoint, usage)
+    return f"{whole} --module {shlex.quote(checkpoint.part)}" if checkpoint.part else whole
+
+
+def _for_the_whole(checkpoint: Checkpoint, usage: str) -> str:
+    key = ["--key", checkpoint.key] if checkpoint.key and checkpoint.others else []
+    return " ".join(["nnconvert", usage.format(shlex.quote(str(checkpoint.path))), *map(shlex.quote, key)])
 
 
 def _with_code(checkpoint: Checkpoint, error: NeedsCodeError, command: str) -> Iterator[str]:
@@ -36,16 +46,30 @@ def _with_code(checkpoint: Checkpoint, error: NeedsCodeError, command: str) -> I
         yield f"  {command} --trust-code"
         return
     is_pickled = is_loadable_by_torch(checkpoint)
+    if nearby := nearby_class(checkpoint):
+        yield f"Its names fit {nearby.name}. If you trust that code, let nnconvert build the model from it:"
+        yield f"  {command} --code {shlex.quote(nearby.folder)}"
     if loader := _transformers_flags(checkpoint):
         yield "If transformers is installed, let it build the model from this folder:"
         yield f"  {command} {loader}"
     elif not architecture:
-        name = top.type if is_pickled and not top.class_name.startswith("torch.nn.") else "Net"
         yield "Name the PyTorch class or function that builds the model:"
-        yield f"  {command} --model FILE.py:{name} --args '{{}}'"
+        yield f"  {command} --model {_class_spec(checkpoint)} --args '{{}}'"
+        if not nearby:
+            yield "Or give its project's folder with --code, and nnconvert looks for the class and its arguments."
     if is_pickled and not error.class_name.startswith("__main__."):
         yield "If you trust the file and its code is installed, let torch load it:"
         yield f"  {command} --trust-code"
+
+
+def _class_spec(checkpoint: Checkpoint) -> str:
+    """With the module that a pickle records. A script's own classes record only `__main__`."""
+    top = checkpoint.module
+    if not is_loadable_by_torch(checkpoint) or top.class_name.startswith("torch.nn."):
+        return "FILE.py:Net"
+    module = top.class_name.rpartition(".")[0]
+    is_importable = all(step.isidentifier() and step != "__main__" for step in module.split("."))
+    return shlex.quote(f"{module if is_importable else 'FILE.py'}:{top.type}")
 
 
 def _transformers_flags(checkpoint: Checkpoint) -> str | None:

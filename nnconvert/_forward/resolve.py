@@ -6,7 +6,7 @@ from nnconvert._errors import UnsupportedError, UsageError
 from nnconvert._forward.forward import Forward
 from nnconvert._forward.from_layers import StoredLayers
 from nnconvert._forward.model_code import ModelCode
-from nnconvert._forward.needs_code import is_loadable_by_torch, needs_code_error
+from nnconvert._forward.needs_code import command_for, is_loadable_by_torch, needs_code_error
 from nnconvert._frontends.input_shape import lower_with_guess
 from nnconvert._frontends.lower import check_supported
 from nnconvert._layers.errors import NeedsCodeError
@@ -37,7 +37,8 @@ def resolve(
     from nnconvert._forward.from_code import CodeForward
     from nnconvert._forward.user_model import user_model
 
-    return CodeForward(checkpoint, user_model(checkpoint, code), code)
+    given = user_model(checkpoint, code, inputs, command_for(checkpoint, usage), progress)
+    return CodeForward(checkpoint, given, code)
 
 
 def _stored_forward(

@@ -46,20 +46,20 @@ _NOT_DATA = object()
 
 def rebuild(module: Module) -> nn.Module:
     """In evaluation mode and the stored dtypes. A shared module becomes one for each place, with tied tensors."""
-    return _Rebuilder().module(module, "").eval()
+    return Rebuilder().module(module, "").eval()
 
 
-class _Rebuilder:
+class Rebuilder:
     def __init__(self) -> None:
         self._load = TensorLoader()
         self._parameters: dict[int, nn.Parameter] = {}
 
     def module(self, stored: Module, path: str) -> nn.Module:
-        kind = _class_of(stored, path)
+        kind = self.class_of(stored, path)
         built = kind.__new__(kind)
         nn.Module.__init__(built)
         for name, value in stored.attributes.items():
-            data = _NOT_DATA if name in vars(built) else self._data(value, 0)
+            data = _NOT_DATA if name in vars(built) else self.data(value, 0)
             if callable(getattr(kind, name, None)) or (data is _NOT_DATA and name == "activation"):
                 raise _cannot(path, f"its {name} is replaced by other code")
             if data is not _NOT_DATA:
@@ -89,7 +89,7 @@ class _Rebuilder:
         vars(hook).update({name: v for name, v in stored.fields.items() if isinstance(v, int | float | str | None)})
         return hook
 
-    def _data(self, value: Any, depth: int) -> Any:
+    def data(self, value: Any, depth: int) -> Any:
         if isinstance(value, int | float | str | None):
             return value
         if isinstance(value, Tensor):
@@ -98,17 +98,16 @@ class _Rebuilder:
             return _FUNCTIONS.get(str(value), _NOT_DATA)
         if type(value) not in (list, tuple) or depth > 1:  # no layer's setting nests deeper
             return _NOT_DATA
-        items = [self._data(item, depth + 1) for item in value]
+        items = [self.data(item, depth + 1) for item in value]
         return _NOT_DATA if any(item is _NOT_DATA for item in items) else type(value)(items)
 
-
-def _class_of(stored: Module, path: str) -> type[nn.Module]:
-    if stored.framework == "pytorch":
-        if stored.class_name in _SAME_AS:
-            return _SAME_AS[stored.class_name]
-        if stored.class_name.startswith("torch.nn.modules.") and stored.type in NN_CLASSES:
-            return NN_CLASSES[stored.type]
-    raise _cannot(path, f"{stored.class_name or 'a bare state dict'} is no pickled class of torch.nn")
+    def class_of(self, stored: Module, path: str) -> type[nn.Module]:
+        if stored.framework == "pytorch":
+            if stored.class_name in _SAME_AS:
+                return _SAME_AS[stored.class_name]
+            if stored.class_name.startswith("torch.nn.modules.") and stored.type in NN_CLASSES:
+                return NN_CLASSES[stored.type]
+        raise _cannot(path, f"{stored.class_name or 'a bare state dict'} is no pickled class of torch.nn")
 
 
 def _hooks(stored: Module, table: str) -> list[object]:

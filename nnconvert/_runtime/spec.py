@@ -21,12 +21,22 @@ NN_CLASSES: dict[str, type[nn.Module]] = {
 _QUOTED_VALUE = re.compile(r"(?i:true|false|null)|None|[-+]?\.?\d[\d.eE+-]*")
 
 
-def build_named(name: str, args: object, trust_code: bool) -> nn.Module:
+def build_named(name: str, args: object, trust_code: bool, find: Callable[[str], Any] = import_named) -> nn.Module:
     """Calls the class or factory that the user typed. `args` may be JSON text, and may hold specs."""
+    args = parsed_arguments(args)
+    return _as_model(_call(find(name.strip()), name, args, "--args", trust_code, 0), name)
+
+
+def built_arguments(args: object, trust_code: bool) -> Any:
+    """The typed arguments as a dict or a list, with the specs among them built."""
+    built = _arguments(parsed_arguments(args), "--args", trust_code, 0)
+    return [built] if isinstance(built, nn.Module) else built
+
+
+def parsed_arguments(args: object) -> object:
     if isinstance(args, str):
         args = _parse(args, "--args", " Quote it for the shell, as in --args '{\"num_classes\": 10}'.")
-    factory = import_named(name.strip())
-    return _as_model(_call(factory, name, {} if args is None else args, "--args", trust_code, 0), name)
+    return {} if args is None else args
 
 
 def build_spec_file(path: Path, trust_code: bool) -> nn.Module:
@@ -91,10 +101,14 @@ def _find(name: object, place: str, trust_code: bool) -> Any:
         raise UsageError(f"{place}: {error}") from error
 
 
-def _call(factory: Callable[..., Any], name: str, args: object, place: str, trust_code: bool, depth: int) -> Any:
+def _arguments(args: object, place: str, trust_code: bool, depth: int) -> Any:
     if not isinstance(args, dict | list):
         raise UsageError(f"{place}: expected an object or a list of arguments, found {json.dumps(args)}.")
-    built = _build(args, place, trust_code, depth)
+    return _build(args, place, trust_code, depth)
+
+
+def _call(factory: Callable[..., Any], name: str, args: object, place: str, trust_code: bool, depth: int) -> Any:
+    built = _arguments(args, place, trust_code, depth)
     if factory is nn.Sequential:
         return _sequential(built, place)
     if isinstance(built, nn.Module):

@@ -139,6 +139,9 @@ def _class_name(record: Record) -> str:
     maker = record.maker
     if isinstance(maker, Record) and len(maker.args) == 4 and isinstance(name := maker.args[1], str):
         return f"__main__.{name[: _limits.IDENTIFIER.most]}"
+    match maker:  # how protocol 2 names a nested class
+        case Record(GlobalName("builtins", "getattr"), (GlobalName() as outer, str(inner))):
+            return f"{outer}.{inner[: _limits.IDENTIFIER.most]}"
     return record.class_name
 
 

@@ -1,0 +1,53 @@
+"""The model that `--model FILE.py:Name` names. A script, or a file that fails to import, is run only in part."""
+
+import shlex
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from nnconvert._forward.model_code import ModelCode
+from nnconvert._forward.project.project import Project
+from nnconvert._forward.project.report import stand_in_notes
+from nnconvert._forward.project.typed import named_object
+from nnconvert._model.checkpoint import Checkpoint
+from nnconvert._runtime.foreign_code import CodeError, import_named
+from nnconvert._runtime.project.fence import fenced
+from nnconvert._runtime.project.source import parse_code, read_code
+from nnconvert._runtime.project.steps import is_script
+from nnconvert._runtime.project.trial import BUILD_SECONDS
+from nnconvert._runtime.spec import build_named
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+def builder_from_file(
+    checkpoint: Checkpoint, code: ModelCode, file: Path, command: str
+) -> tuple[Callable[[], "nn.Module"], Callable[[], list[str]]]:
+    """What builds the model, without the checkpoint's weights, and what gives the notes on that afterwards."""
+    name = str(code.model).strip()
+    tree = parse_code(read_code(file))
+    factory = None
+    if tree is None:
+        factory = import_named(name)  # which names the syntax error
+    elif file.suffix.lower() == ".py" and not is_script(tree):
+        with suppress(CodeError):
+            factory = import_named(name)
+    project = Project(file, checkpoint, code.trust_code) if factory is None else None
+    found = named_object(project, name) if project else factory
+
+    def build() -> "nn.Module":
+        try:
+            with fenced(Path.cwd(), BUILD_SECONDS) if project else nullcontext():
+                return build_named(name, code.args, code.trust_code, lambda _: found)
+        except CodeError as error:
+            search = f"{command} --code {shlex.quote(str(file))} --model {shlex.quote(name)}"
+            raise CodeError(f"{error}\nOr let nnconvert look for them:\n  {search}") from error
+
+    def notes() -> list[str]:
+        return (
+            [f"ran only the definitions in {file} that the model needs.", *stand_in_notes(project)] if project else []
+        )
+
+    return build, notes
