@@ -119,6 +119,8 @@ class _Search:
         shapes = probe.shapes({place: axis.sizes[0] for axis in grown for place in axis.places})  # 1 is special
         free = [place for axis in axes for place in axis.places]
         captured = capture(exporter, examples.call, examples.tensors_at(shapes), free, opset)
+        if len(captured.model.graph.outputs) - sum(captured.taps.values()) != len(self._signature.outputs):
+            raise UnsupportedError("the model gives other outputs while it is exported than when it runs.")
         self._bounds |= captured.bounds
         axes = [axis for axis in axes if all(captured_graph.is_free(captured, place) for place in axis.places)]
         if not set(grown) <= set(axes):

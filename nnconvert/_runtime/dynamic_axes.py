@@ -44,7 +44,10 @@ class SizeProbe:
         if shapes not in self._outputs:
             outputs = outputs_for(self._examples.call, random_inputs(self._ports, shapes))
             self._outputs[shapes] = None if outputs is None else [array.shape for array in outputs]
-        return self._outputs[shapes]
+        found, example = self._outputs[shapes], self.shapes({})
+        if found and shapes != example and len(found) != len(self.output_shapes(example) or ()):
+            return None  # a detector gives tensors of their own for each picture
+        return found
 
     def free_axes(self, dynamic: Dynamic) -> list[Axis]:
         """The batch first. Raises UnsupportedError for a listed axis that the model fixes."""

@@ -146,6 +146,7 @@ AXES = {
         ["2,8,3", "2,8"],
         ["batch", "length"],
     ),
+    "an output for each sample": (model(lambda m, x: [row @ torch.ones(4) for row in x]), ["1,4"], []),
     "a fixed batch": (model(lambda m, x: x.view(1, 4)), ["1,4"], []),
 }
 
