@@ -7,6 +7,7 @@ import numpy as np
 from nnconvert._errors import MismatchError
 from nnconvert._forward.closeness import HALF, Agreement, NoProofError, Tolerance, beyond, has_nan, worst
 from nnconvert._forward.ort_sessions import OrtSessions
+from nnconvert._forward.ranked_rows import in_order_of
 from nnconvert._forward.trials import Trial
 from nnconvert._model.arrays import Array
 from nnconvert._runtime.call import Call
@@ -23,7 +24,8 @@ def compare_layers(sessions: OrtSessions, model: Call, trial: Trial, tolerance: 
     if _first_nan(wanted):  # it may take a root or a logarithm of its input
         inputs = [np.abs(array) for array in inputs]
         wanted, found = trace(model, inputs, names, {}), sessions.run(inputs)
-    unfused, outputs = Trace({name: found.layers[name] for name in wanted.layers}, found.unfused), found.outputs
+    outputs, plain = (in_order_of(wanted.outputs, side, sessions.ports) for side in (found.outputs, found.unfused))
+    unfused = Trace({name: found.layers[name] for name in wanted.layers}, plain)
     pairs = [(unfused.outputs, wanted.outputs), *((unfused.layers[name], x) for name, x in wanted.layers.items())]
     has_drifted = any(worst(*pair).relative > tolerance.layer for pair in pairs)
     fault = next(_wrong_steps(model, inputs, unfused, tolerance), None) if has_drifted else None

@@ -11,6 +11,7 @@ from nnconvert._formats.detect import read_contents
 from nnconvert._forward.closeness import gaps, has_nan
 from nnconvert._forward.onnx_model import OnnxModel, check_fit
 from nnconvert._forward.proof import WORDINGS, Proof
+from nnconvert._forward.ranked_rows import in_order_of
 from nnconvert._model.arrays import Array, numpy_dtype, to_array
 from nnconvert._model.dtype import BY_NAME, FLOAT32
 from nnconvert._model.inputs import InputSpec
@@ -72,7 +73,8 @@ def compare_with_reference(model: OnnxModel, path: Path, reference: ReferenceRun
         count = plural(len(model.outputs), "output")
         raise UsageError(f"the model has {count}, and the reference gives {len(reference.outputs)}.")
     inputs = [x.astype(numpy_dtype(port.dtype)) for port, x in zip(model.inputs, reference.inputs, strict=True)]
-    found = gaps(Session(path, proof.device, prepack=False).run(inputs), reference.outputs)
+    outputs = Session(path, proof.device, prepack=False).run(inputs)
+    found = gaps(in_order_of(reference.outputs, outputs, model.outputs), reference.outputs)
     for port, gap in zip(model.outputs, found, strict=True):
         if gap.relative > reference.tolerance:
             aside = " It does match PyTorch." if proof.level == "torch" else ""

@@ -19,6 +19,7 @@ from nnconvert._model.random_inputs import SPREADS, Spread, random_inputs
 from nnconvert._runtime.runner import Runner
 from nnconvert._wording import listing, shape_text
 
+_LARGEST_PROVED_ERROR = 0.05  # of the outputs' scale
 _OTHER_SEEDS = (2, 3, 4, 5)  # a few, since two labels may be drawn alike
 _ADVICE = "Try another --input-shape or --opset. With --no-verify, export writes it untried."
 
@@ -43,6 +44,8 @@ def verify(
                 for inputs in [random_inputs(model.inputs, shapes, spread=spread)]
             ]
             proof = runner and _compared(sessions, runner, trials, tolerance, notes)
+            if proof and not is_half and (proof.error or 0) > _LARGEST_PROVED_ERROR:
+                doubt = doubt or "rounding alone moves the outputs so far that a fault could hide in it"
             if proof and doubt:
                 return unproved(replace(model, proof=proof, notes=notes), [doubt])
             proof = proof or _by_shapes(model, trials, sessions.device, notes)
