@@ -10,16 +10,16 @@ from typing import Any
 from nnconvert._errors import UsageError, blaming
 from nnconvert._formats.open import Model, PathLike, as_checkpoint
 from nnconvert._formats.write.output import names_a_folder, staged_folder
+from nnconvert._forward.batches import batches
 from nnconvert._forward.forward import OnnxRequest
 from nnconvert._forward.model_code import ModelCode
 from nnconvert._forward.resolve import resolve
+from nnconvert._forward.samples import Input, blocks, stored_tensors
 from nnconvert._model.arrays import Array
 from nnconvert._model.inputs import TypedNames, TypedShapes, parse_inputs, parse_names, shapes_in
-from nnconvert._ops.run.batches import batches
 from nnconvert._ops.run.input_rank import runner_for
 from nnconvert._ops.run.outputs import FileForEachSample, OneFile, joined
 from nnconvert._ops.run.runner import BatchRunner, Output
-from nnconvert._ops.run.samples import Input, blocks, stored_tensors
 from nnconvert._ops.run.summary import OutputSummary, Tally
 from nnconvert._progress import Progress
 from nnconvert._runtime.session import check_device

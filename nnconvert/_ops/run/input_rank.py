@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from nnconvert._errors import UnsupportedError, UsageError
+from nnconvert._forward.samples import takes
 from nnconvert._model.tensor import Shape
 from nnconvert._ops.run.runner import BatchRunner
-from nnconvert._ops.run.samples import takes
 
 Load = Callable[[Sequence[Shape] | None], BatchRunner]
 

@@ -14,12 +14,12 @@ import numpy as np
 from nnconvert._errors import OutputWarning, UsageError
 from nnconvert._formats.write.npz import write_npy, write_npz
 from nnconvert._formats.write.output import Stage
+from nnconvert._forward.batches import Batch
+from nnconvert._forward.samples import without
 from nnconvert._model.arrays import Array, array_bytes, from_array
 from nnconvert._model.dtype import BY_NAME
 from nnconvert._model.tensor import Shape, Tensor
-from nnconvert._ops.run.batches import Batch
 from nnconvert._ops.run.runner import Output
-from nnconvert._ops.run.samples import without
 from nnconvert._wording import listing, shape_text
 
 _SAMPLE_FILE = re.compile(r"\d{6,}-.*\.np[yz]", re.DOTALL)

@@ -8,15 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from nnconvert._errors import NnconvertError, UnsupportedError, UsageError
+from nnconvert._forward.batches import Batch, picked
 from nnconvert._forward.forward import Forward, OnnxRequest
 from nnconvert._forward.onnx_model import fits
 from nnconvert._forward.runnable import runnable_onnx
+from nnconvert._forward.samples import batch_axis, batch_size_of, lead, wrong_shape
 from nnconvert._model.arrays import Array
 from nnconvert._model.inputs import BATCH, parse_inputs
 from nnconvert._model.notes import FixedSizeNote, GuessNote
 from nnconvert._model.tensor import Shape
-from nnconvert._ops.run.batches import Batch, picked
-from nnconvert._ops.run.samples import batch_axis, batch_size_of, lead, wrong_shape
 from nnconvert._runtime.session import Session
 
 _NOTICEABLE = 0.01  # of the largest output; rounding in half precision stays below

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from nnconvert._errors import UsageError
+from nnconvert._forward.samples import Block, batch_axes, without
 from nnconvert._model.arrays import Array, numpy_dtype, to_array
 from nnconvert._model.graph import Port
 from nnconvert._model.tensor import Tensor
-from nnconvert._ops.run.samples import Block, batch_axes, without
 
 
 class Batch(NamedTuple):
