@@ -7,6 +7,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
+import nnconvert
 from nnconvert._errors import NnconvertError, UnsupportedError
 from nnconvert._formats.open import open_checkpoint
 from nnconvert._frontends.darknet import CLASS_NAMES
@@ -38,6 +39,12 @@ def test_boxes_are_right_at_another_size_than_the_exports(name, tmp_path):
     case = Case(name)
     run = runner(tmp_path, lower(open_checkpoint(case.file), [(1, 3, 32, 32)]))
     assert_close(run(*case.arrays("input")), case.arrays("output"), tolerance(case))
+
+
+def test_profile_takes_the_cfgs_size_for_no_guess():
+    result = nnconvert.profile(Case("darknet/scale-channels-sam").file, runs=1)
+    assert [layer.name for layer in result.layers] == list("0123456")
+    assert not any("guess" in note for note in result.notes)
 
 
 def test_every_layer_has_a_recorded_output():

@@ -1,10 +1,13 @@
 """Darknet's two files: a cfg, with the layers, and their weights, which have neither names nor shapes."""
 
 import re
+from struct import Struct
 
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.source import Source
 
+VERSION = Struct("<3I")
+_LAST_REVISION = 255
 _SEARCHED_BYTES = 1 << 16
 
 
@@ -20,10 +23,11 @@ def read(source: Source, weights: Source | None = None, graph: Source | None = N
 
 def is_weights(source: Source) -> bool:
     """Its only mark is its version, three int32. Darknet writes 0.1.x or 0.2.x, and other programs also 0.0.0."""
-    version = re.match(rb"\0{4}([\0-\2])\0{3}.\0{3}", source.head, re.DOTALL)
-    if version and version[1] == b"\0":  # as any file of zeros starts
-        return source.name.lower().endswith(".weights") and any(source.head)
-    return bool(version)
+    if len(source.head) < VERSION.size:
+        return False
+    major, minor, revision = VERSION.unpack_from(source.head)
+    is_named = source.name.lower().endswith(".weights") and any(source.head)  # any file of zeros starts with 0.0.0
+    return major == 0 and (minor in (1, 2) or (minor == 0 and is_named)) and revision <= _LAST_REVISION
 
 
 def is_cfg(source: Source) -> bool:

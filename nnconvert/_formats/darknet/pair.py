@@ -7,7 +7,7 @@ from struct import Struct
 from typing import NamedTuple
 
 from nnconvert._errors import UnreadableError, UsageError, blaming
-from nnconvert._formats.darknet import is_cfg, is_weights
+from nnconvert._formats.darknet import VERSION, is_cfg, is_weights
 from nnconvert._formats.darknet.cfg import Section, parse_cfg
 from nnconvert._formats.darknet.modules import build_net
 from nnconvert._formats.darknet.plan import Layer, plan_layers
@@ -19,7 +19,7 @@ from nnconvert._model.checkpoint import Contents
 from nnconvert._model.dtype import FLOAT32
 from nnconvert._model.source import Source
 
-_VERSION, _SHORT_COUNTER, _LONG_COUNTER = Struct("<3i"), Struct("<I"), Struct("<Q")
+_SHORT_COUNTER, _LONG_COUNTER = Struct("<I"), Struct("<Q")
 _GRAPH_SUFFIXES = (".cfg", ".cfg.txt")
 _WEIGHT_SUFFIXES = (".weights", ".backup")
 
@@ -96,7 +96,7 @@ def _read_header(source: Source) -> _Weights:
             refuse_foreign_file(source)
             raise UnreadableError("this is no Darknet weights file of a version up to 0.2. Name one with --weights.")
         cursor = Cursor(source, what="its header")
-        major, minor, revision = cursor.unpack(_VERSION)
+        major, minor, revision = cursor.unpack(VERSION)
         (seen,) = cursor.unpack(_LONG_COUNTER if minor >= 2 else _SHORT_COUNTER)
     return _Weights(source, f"{major}.{minor}.{revision}", seen, cursor.position)
 

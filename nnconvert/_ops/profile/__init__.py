@@ -69,9 +69,11 @@ def profile(
             return _profile(measure_in_torch(in_torch, device, backward, runs, progress), inputs is None)
         if backward:
             raise UsageError("only PyTorch modules have a backward pass to time. Leave out --backward.")
+        from nnconvert._frontends.input_shape.guess import declared_shapes
         from nnconvert._ops.profile.in_onnxruntime import measure_in_onnxruntime
 
-        return _profile(measure_in_onnxruntime(forward, OnnxRequest(inputs), device, runs, progress), inputs is None)
+        is_guess = inputs is None and not declared_shapes(checkpoint.module.inputs)
+        return _profile(measure_in_onnxruntime(forward, OnnxRequest(inputs), device, runs, progress), is_guess)
 
 
 def _profile(found: Measurement, is_guess: bool) -> Profile:
