@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from nnconvert._cli.terminal import Line, Styled, cell_width, screen_width
 from nnconvert._model.names import natural_key, without_numbers
+from nnconvert._ops.copy.parts import SLICE
 from nnconvert._ops.copy.report import Copied, CopyReport, Kept
 from nnconvert._weights.pairing.layers import grouped, layer_name
 from nnconvert._wording import listing, plural
@@ -39,7 +40,7 @@ def _section(title: str, items: list[list[Line]], in_full: bool) -> Iterator[Lin
 
 
 def _paired(copied: list[Copied], in_full: bool) -> list[list[Line]]:
-    layers = grouped(copied, lambda pair: (layer_name(pair.from_), layer_name(pair.to)))
+    layers = grouped(copied, lambda pair: (_layer(pair.from_), _layer(pair.to)))
     rows = [(source, target, _method(pairs)) for (source, target), pairs in layers.items()]
     items: list[list[Line]] = []
     if in_full:
@@ -63,6 +64,10 @@ def _paired(copied: list[Copied], in_full: bool) -> list[list[Line]]:
     return items
 
 
+def _layer(name: str) -> str:
+    return layer_name(SLICE.sub("", name))
+
+
 def _keeps_order(rows: list[tuple[str, str, str]]) -> bool:
     by_target = sorted(rows, key=lambda row: natural_key(row[1]))
     return by_target == sorted(by_target, key=lambda row: natural_key(row[0]))
@@ -70,7 +75,8 @@ def _keeps_order(rows: list[tuple[str, str, str]]) -> bool:
 
 def _method(pairs: list[Copied]) -> str:
     transforms = (_PAST_TENSE[pair.transform] for pair in pairs if pair.transform)
-    return ", ".join(dict.fromkeys([*(pair.how for pair in pairs), *transforms]))
+    cuts = [word for pair in pairs for word, name in (("split", pair.from_), ("joined", pair.to)) if SLICE.search(name)]
+    return ", ".join(dict.fromkeys([*(pair.how for pair in pairs), *cuts, *transforms]))
 
 
 def _kept(kept: list[Kept], in_full: bool) -> list[list[Line]]:
@@ -92,7 +98,7 @@ def _main_reason(tensors: list[Kept]) -> Kept:
 
 
 def _unused(report: CopyReport, layers: list[str], in_full: bool) -> list[list[Line]]:
-    partly_used = {layer_name(pair.from_) for pair in report.copied}
+    partly_used = {_layer(pair.from_) for pair in report.copied}
     names = [name for name in layers if name not in partly_used]
     names += [name for name in report.unused if layer_name(name) in partly_used]
     groups = grouped(names, lambda name: name if in_full else without_numbers(name)).values()
@@ -100,13 +106,14 @@ def _unused(report: CopyReport, layers: list[str], in_full: bool) -> list[list[L
 
 
 def _summary(report: CopyReport) -> Line:
-    counts = Counter(f"by {pair.how}" for pair in report.copied)
-    changes = Counter(_PAST_TENSE[pair.transform] for pair in report.copied if pair.transform)
-    changes += Counter(f"cast to {pair.cast}" for pair in report.copied if pair.cast)
+    copied = {SLICE.sub("", pair.to): pair for pair in report.copied}
+    counts = Counter(f"by {pair.how}" for pair in copied.values())
+    changes = Counter(_PAST_TENSE[pair.transform] for pair in copied.values() if pair.transform)
+    changes += Counter(f"cast to {pair.cast}" for pair in copied.values() if pair.cast)
     changes += Counter("kept as not trained" for kept in report.kept if not kept.needed)
     details = "; ".join(", ".join(f"{n:,} {what}" for what, n in part.items()) for part in (counts, changes) if part)
-    total = plural(len(report.copied) + len(report.kept), "tensor")
-    return [Styled(f"{len(report.copied):,} of {total} paired", "bold"), f": {details}" if details else ""]
+    total = plural(len(copied.keys() | {SLICE.sub("", kept.name) for kept in report.kept}), "tensor")
+    return [Styled(f"{len(copied):,} of {total} paired", "bold"), f": {details}" if details else ""]
 
 
 def _common(names: list[str]) -> str:

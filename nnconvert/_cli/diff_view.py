@@ -32,6 +32,10 @@ def render(report: DiffReport, depth: int | None) -> Iterator[Line]:
     if only_statistics:
         yield f"Only the statistics changed in: {_parts(only_statistics, trained)}"
         yield ""
+    if report.pattern:
+        yield report.pattern[0].upper() + report.pattern[1:]
+        yield ""
+    yield from _by_encoding(tensors)
     by_status = grouped(tensors, lambda tensor: tensor.status)
     for status in ("cast", "renamed", "reshaped", "removed", "added"):
         if status in by_status:
@@ -41,6 +45,17 @@ def render(report: DiffReport, depth: int | None) -> Iterator[Line]:
         yield [Styled("The models differ", "bold"), f": {counts}"]
     else:
         yield [Styled("The models are the same", "bold green"), f": {plural(len(tensors), 'tensor')}"]
+
+
+def _by_encoding(tensors: list[TensorDiff]) -> Iterator[Line]:
+    """Where a quantizer chose several types, what each of them cost."""
+    changed = (tensor for tensor in tensors if tensor.status == "changed" and tensor.dtype != tensor.other_dtype)
+    groups = grouped(changed, lambda tensor: f"{tensor.dtype} -> {tensor.other_dtype}")
+    if groups:
+        rows: list[list[Cell]] = [[Styled("Types", "bold"), *heading("changed", "by")]]
+        rows += [[f"  {kind}", f"{len(group):,}", _percent(_change(group), group)] for kind, group in groups.items()]
+        yield from table(rows, "<>>")
+        yield ""
 
 
 def _has_changed(tensor: TensorDiff) -> bool:

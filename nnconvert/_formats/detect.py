@@ -33,7 +33,8 @@ def _read_entry(source: Source, companions: Mapping[str, Source] | None = None) 
         if source.exists() and not source.is_file():
             raise UnreadableError("this is a pipe or a device. Save the model to a file first.")
         contents = _read_file(source)
-    if part := re.search(r"-(\d{5})-of-(?!00001)(\d{5})\.", source.name):
+    part = re.search(r"-(\d{5})-of-(?!00001)(\d{5})\.", source.name)
+    if part and len(contents.files) != int(part[2]):
         contents.notes.append(f"this is part {int(part[1])} of {int(part[2])}; the others' tensors are not included")
     return contents
 

@@ -122,7 +122,8 @@ def _files(folder: Source) -> dict[Path, Source]:
 def model_files(files: Iterable[Path]) -> list[Path]:
     """The files named as models are, a set of shards counting as its index. Their content is not looked at."""
     names = {path: path.name.lower().removesuffix(".gz") for path in files}
-    found = [path for path, name in names.items() if _is_model_name(name)]
+    all_names = set(names.values())
+    found = [path for path, name in names.items() if _is_model_name(name) and not _is_later_part(name, all_names)]
     if any(is_index(names[path]) for path in found):
         return [path for path in found if "-of-" not in names[path]]
     return found
@@ -131,6 +132,12 @@ def model_files(files: Iterable[Path]) -> list[Path]:
 def _is_model_name(name: str) -> bool:
     is_side_file = TRAINING_FILE.fullmatch(name) or _TOKENIZER_FILE.fullmatch(name)
     return (name.endswith(MODEL_SUFFIXES) or is_index(name)) and not is_side_file
+
+
+def _is_later_part(name: str, names: set[str]) -> bool:
+    """The first file of a split GGUF model stands for all."""
+    first = re.sub(r"-\d{5}(?=-of-\d{5}\.gguf$)", "-00001", name)
+    return first != name and first in names
 
 
 def likeliest_models(files: Iterable[Path]) -> list[Path]:
@@ -142,7 +149,7 @@ def likeliest_models(files: Iterable[Path]) -> list[Path]:
         usual = found
     if usual and len({path.parent for path in found}) == 1:
         return [min(usual, key=lambda path: (known[path].rank, is_index(path.name)))]
-    if shards := [path.name for path in found if "-of-0" in path.name]:
+    if shards := [path.name for path in found if "-of-0" in path.name and path.suffix.lower() != ".gguf"]:
         raise UnreadableError(
             f"it holds shards ({listing(shards, 2)}), but their index is missing. "
             "Download the .index.json file too, or name one shard."

@@ -37,6 +37,28 @@ def array_chunks(tensor: Tensor) -> Iterator[Array]:
     return (np.frombuffer(chunk, dtype) for chunk in tensor.chunks())
 
 
+def byte_blocks(tensor: Tensor, length: int) -> Iterator[Array]:
+    """The stored bytes in pieces of `length`; only the last may be shorter."""
+    waiting: list[Array] = []
+    missing = length
+    for chunk in tensor.chunks():
+        data = np.frombuffer(chunk, np.uint8)
+        while len(data) >= missing:
+            yield np.concatenate([*waiting, data[:missing]]) if waiting else data[:missing]
+            data, waiting, missing = data[missing:], [], length
+        if len(data):
+            waiting.append(data)
+            missing -= len(data)
+    if waiting:
+        yield np.concatenate(waiting)
+
+
+def array_blocks(tensor: Tensor, length: int) -> Iterator[Array]:
+    """The values in C order, as flat read-only pieces of `length`; only the last may be shorter."""
+    dtype = numpy_dtype(tensor.dtype)
+    return (block.view(dtype) for block in byte_blocks(tensor, length * dtype.itemsize))
+
+
 def from_array(array: Array) -> Tensor:
     return Tensor(BY_NAME[array.dtype.name], array.shape, MemoryStorage(array_bytes(array)))
 

@@ -1,6 +1,7 @@
 """Lazy casts that give the bits that torch gives, NaN payloads apart."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -41,6 +42,8 @@ def cast_array(values: Array, dtype: DType) -> Array:
 def dequantized(tensor: Tensor) -> Tensor:
     """The float32 values of a quantized tensor; any other tensor as it is."""
     quantization = tensor.quantization
+    if tensor.decoder:
+        return computed_tensor(FLOAT32, tensor.shape, partial(tensor.decoder, tensor))
     if quantization is None:
         return tensor
     return computed_tensor(FLOAT32, tensor.shape, lambda: _dequantize(tensor, quantization))

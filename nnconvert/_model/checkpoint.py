@@ -1,6 +1,6 @@
 """What a reader finds in a file, and the weights that were chosen from it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +20,14 @@ class TensorUses(NamedTuple):
     transposed: dict[str, bool]  # whether a layer's matrix is stored as [in, out]
     implied_names: dict[str, str]  # for a name that is not torch.nn's, the one that it would have there
     settings: set[str]  # what only configures an operator
+
+
+class Conversion(NamedTuple):
+    """What a format's converter did to one tensor."""
+
+    original_name: str
+    undo: Callable[[Tensor], Tensor] = lambda tensor: tensor
+    redo: Callable[[Tensor], Tensor] = lambda tensor: tensor
 
 
 @dataclass(eq=False, repr=False)
@@ -44,6 +52,8 @@ class Contents:
     is_exported_graph: bool = False  # an exporter made up names, listed constants as weights, and may have folded norms
     portable_metadata: dict[str, str] = field(default_factory=dict)  # what a weight writer may carry on
     read_uses: Callable[["Checkpoint"], TensorUses] | None = None
+    # Given some of its tensors' names, and those of the model that they are to be paired with.
+    read_conversions: Callable[[Collection[str], Collection[str]], dict[str, Conversion]] | None = None
     read_rates: Callable[["Checkpoint"], list["Rates"]] | None = None  # of two scales for a tensor, the later holds
     why_no_rates: str = "the file holds no optimizer, so it does not record learning rates"
 
@@ -71,6 +81,7 @@ class Checkpoint:
     match: str | None = None  # the glob that it was narrowed by
     others: dict[str, int] = field(default_factory=dict)  # keys that were left, with their tensor counts
     file_tensors: dict[str, Tensor] | None = None  # `tensors` as they were read, once `with_tensors` has set others
+    unnarrowed: dict[str, Tensor] | None = None  # `tensors` before --module or --match took a part
 
     def __repr__(self) -> str:
         return f"Checkpoint({str(self.path)!r}, {self.format}, {len(self.tensors)} tensors)"

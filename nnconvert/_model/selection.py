@@ -219,6 +219,8 @@ def select(path: Path, contents: Contents, key: str | None, all_tensors: bool) -
 
 
 def narrow(checkpoint: Checkpoint, module: str | None, match: str | None) -> Checkpoint:
+    if module or match is not None:
+        checkpoint = replace(checkpoint, unnarrowed=checkpoint.unnarrowed or checkpoint.tensors)
     if module := (module or "").strip("."):
         modules = dict(checkpoint.named_modules())
         if module not in modules:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nnconvert import _limits
 from nnconvert._errors import UnsupportedError, damaged
@@ -37,6 +37,7 @@ class Tensor:
     big_endian: bool = False
     layout: str = "strided"  # as saved; the storage of a sparse tensor yields its dense form
     quantization: Quantization | None = None
+    decoder: Callable[["Tensor"], Iterable[Any]] | None = None  # yields a packed or scaled tensor's values as arrays
 
     def __post_init__(self) -> None:
         """Checks the view once, so that no read has to."""
@@ -72,6 +73,11 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         return self._bytes_of(math.prod(self.shape))
+
+    @property
+    def is_quantized(self) -> bool:
+        """True if its real values are not those that it stores, and `dequantized` gives them."""
+        return self.quantization is not None or self.decoder is not None
 
     @property
     def element_strides(self) -> Shape:

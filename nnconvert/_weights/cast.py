@@ -14,6 +14,6 @@ def cast_weights(checkpoint: Checkpoint, dtype: DType, overflows: Overflows) -> 
     """The checkpoint with its real numbers in `dtype`. `overflows` fills as the values are read."""
     results: dict[Hashable, Tensor] = {}  # by place, so that ties survive
     for name, tensor in checkpoint.tensors.items():
-        is_real = tensor.storage is not None and tensor.dtype.kind in ("float", "quantized")
+        is_real = tensor.storage is not None and (tensor.dtype.kind == "float" or tensor.is_quantized)
         results.setdefault(tensor.place, cast(tensor, dtype, partial(overflows.add, name)) if is_real else tensor)
     return checkpoint.with_tensors({name: results[tensor.place] for name, tensor in checkpoint.tensors.items()})

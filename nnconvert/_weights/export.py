@@ -13,8 +13,10 @@ from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import DType
 from nnconvert._model.tensor import Tensor, find_ties
 from nnconvert._progress import Meter, Progress
+from nnconvert._weights.dequantize import check_placeholders, find_packing, with_scales
 from nnconvert._weights.overflows import Overflows
 from nnconvert._weights.rename import leftover_prefix, rename_weights
+from nnconvert._weights.state_dict import extra_state_notes, module_versions
 from nnconvert._wording import listing
 
 Tensors = dict[str, Tensor]
@@ -53,11 +55,15 @@ def export_weights(
     """With `fills_folder`, the folder of `out` gets all that goes with the model, and a pipeline keeps its parts."""
     notes: list[str] = []
     overflows = Overflows()
+    notes += extra_state_notes(checkpoint)
+    stored_form, checkpoint = checkpoint, _decodable(checkpoint, notes) if options.dtype else checkpoint
+    stale = () if checkpoint is stored_form else ("quantization_config",)
     tensors = _writable(checkpoint, options, notes)
     stored = {id(tensor.storage): tensor.storage.nbytes for tensor in tensors.values() if tensor.storage}
     _limits.EXPANDED_BYTES.check(sum(tensor.nbytes for tensor in tensors.values()) - sum(stored.values()))
     checkpoint = rename_weights(checkpoint.with_tensors(tensors), options.strip_prefix, options.rename, notes)
     notes += leftover_prefix(checkpoint.tensors)
+    versions = module_versions(checkpoint, dict(zip(tensors, checkpoint.tensors, strict=True))) if to == "pth" else {}
     if options.dtype:
         from nnconvert._weights.cast import cast_weights
 
@@ -66,10 +72,12 @@ def export_weights(
     tensors = checkpoint.tensors
     meter = Meter(progress, sum(tensor.nbytes for tensor in tensors.values()))
     with staged_folder(out.parent, force=force, inputs=checkpoint.contents.files) as stage:
-        plan = plan_files(stage, checkpoint, out.name, to, options.max_shard_bytes, notes, fills_folder=fills_folder)
+        plan = plan_files(
+            stage, checkpoint, out.name, to, options.max_shard_bytes, notes, fills_folder=fills_folder, stale=stale
+        )
         for name, shard in plan.items():
             if shard is not None:
-                write_weights(stage.path(name), to, shard, checkpoint, meter.track)
+                write_weights(stage.path(name), to, shard, checkpoint, versions, meter.track)
     if overflows:
         notes.append(f"{overflows.note(str(options.dtype))}; bf16 holds more")
     files = [out.parent / name for name in plan]
@@ -77,7 +85,9 @@ def export_weights(
     return WeightExport(to, files, checkpoint.key, len(tensors), size, dict(overflows), notes)
 
 
-def write_weights(path: Path, to: str, tensors: Tensors, origin: Checkpoint, track: Track) -> None:
+def write_weights(
+    path: Path, to: str, tensors: Tensors, origin: Checkpoint, versions: Mapping[str, int], track: Track
+) -> None:
     """From one safetensors file to another, the metadata is kept."""
     if to == "safetensors":
         from nnconvert._formats.write.safetensors import write_safetensors
@@ -86,11 +96,21 @@ def write_weights(path: Path, to: str, tensors: Tensors, origin: Checkpoint, tra
     elif to == "pth":
         from nnconvert._formats.write.pth import write_pth
 
-        write_pth(path, tensors, track)
+        write_pth(path, tensors, versions, track)
     else:
         from nnconvert._formats.write.npz import write_npz
 
         write_npz(path, tensors, track)
+
+
+def _decodable(checkpoint: Checkpoint, notes: list[str]) -> Checkpoint:
+    """The checkpoint with its scales in force, provided that all its weights have real values."""
+    if packing := find_packing(checkpoint):
+        raise UnsupportedError(f"{packing.problem}. Leave --dtype out to keep their bytes, or use the original model.")
+    scaled = with_scales(checkpoint)
+    if scaled is not checkpoint:
+        notes.append("the scales were multiplied in and left out, so load it with no quantization_config")
+    return scaled
 
 
 def _writable(checkpoint: Checkpoint, options: WeightOptions, notes: list[str]) -> Tensors:
@@ -98,17 +118,20 @@ def _writable(checkpoint: Checkpoint, options: WeightOptions, notes: list[str]) 
     if not tensors:
         hint = f" It holds {listing(list(checkpoint.others))}: see --key and --all." if checkpoint.others else ""
         raise UnsupportedError(f"it holds no tensors with values, so there are no weights to export.{hint}")
+    check_placeholders(tensors, notes)
+    if checkpoint.contents.read_conversions:
+        notes.append("the values stay as this format's converter left them; copy undoes its changes for transformers")
     if without_data := [name for name in checkpoint.tensors if name not in tensors]:
         notes.append(f"left out, as they were saved with no data (on the meta device): {listing(without_data)}")
     for name, tensor in tensors.items():
-        if tensor.dtype.kind == "packed":
+        if tensor.dtype.kind == "packed" and not tensor.is_quantized:
             raise UnsupportedError(
                 f"{name} is {tensor.dtype}, a quantized or packed type that nnconvert cannot convert. "
                 "Use the model's F16 or F32 file, or pick other tensors with --match."
             )
-        if tensor.dtype.kind == "quantized" and not options.dtype:
+        if tensor.dtype.kind in ("quantized", "packed") and not options.dtype:
             raise UnsupportedError(f"{name} is quantized ({tensor.dtype}). Add --dtype f32 to write its real values.")
-    if quantized := [name for name, tensor in tensors.items() if tensor.quantization]:
+    if quantized := [name for name, tensor in tensors.items() if tensor.is_quantized]:
         notes.append(f"quantized tensors are written as {options.dtype}: {listing(quantized)}")
     if sparse := [name for name, tensor in tensors.items() if tensor.layout != "strided"]:
         notes.append(f"sparse tensors are written dense: {listing(sparse)}")

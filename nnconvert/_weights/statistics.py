@@ -49,8 +49,9 @@ class Statistics:
 
 
 def measure(tensors: Mapping[str, Tensor], progress: Progress | None = None) -> dict[str, Statistics]:
-    """Leaves out tensors without values and those of packed types. Tied tensors are read once."""
-    readable = {name: t for name, t in tensors.items() if t.storage and t.numel and t.dtype.kind != "packed"}
+    """Leaves out tensors without values and those that cannot be decoded. Tied tensors are read once."""
+    stored = {name: tensor for name, tensor in tensors.items() if tensor.storage and tensor.numel}
+    readable = {name: tensor for name, tensor in stored.items() if tensor.dtype.kind != "packed" or tensor.decoder}
     ties = find_ties(readable)
     distinct = {name: tensor for name, tensor in readable.items() if name not in ties}
     meter = Meter(progress, sum(tensor.numel for tensor in distinct.values()))

@@ -8,9 +8,11 @@ import pytest
 from nnconvert._errors import UnreadableError, UnsupportedError
 from nnconvert._formats.open import open_checkpoint
 from nnconvert._model.arrays import to_array
+from nnconvert._model.cast import dequantized
 from tests.mutations import assert_survives_mutations
 
 MATRIX = np.arange(6, dtype="float32").reshape(2, 3)
+SIZED_KINDS = [kind for kind in gguf.GGML_QUANT_SIZES if kind.name != "Q8_1"]  # the package's size is out of date
 
 
 def write(path, fill, **options):
@@ -68,7 +70,7 @@ def test_plain_tensors_and_metadata(tmp_path, endianess, alignment):
         np.testing.assert_array_equal(to_array(checkpoint.tensors[name]), array, strict=True)
 
 
-@pytest.mark.parametrize("kind", gguf.GGML_QUANT_SIZES, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", SIZED_KINDS, ids=lambda kind: kind.name)
 def test_every_ggml_type_is_listed_with_its_bytes(tmp_path, kind):
     elements, nbytes = gguf.GGML_QUANT_SIZES[kind]
     data = np.random.default_rng(0).integers(0, 256, (3, 2 * nbytes), "uint8")
@@ -89,6 +91,62 @@ def test_converting_a_quantized_tensor_is_refused_by_name(cli, tmp_path, target)
     assert "ffn.weight" in outcome.err
     assert "q8_0" in outcome.err
     assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(("number", "elements", "nbytes"), [(9, 32, 2 + 2 + 32), (42, 64, 2 + 16)])
+def test_blocks_have_the_sizes_of_ggmls_own_structs(tmp_path, number, elements, nbytes):
+    header = b"GGUF" + struct.pack("<IQQQ", 3, 1, 0, 1) + b"w" + struct.pack("<IQIQ", 1, 8 * elements, number, 0)
+    (tmp_path / "m.gguf").write_bytes(header + bytes(-len(header) % 32) + b"\1" * 8 * nbytes)
+    assert open_checkpoint(tmp_path / "m.gguf").tensors["w"].nbytes == 8 * nbytes
+
+
+@pytest.mark.parametrize("kind", [kind for kind in SIZED_KINDS if "Q" in kind.name or "FP" in kind.name], ids=str)
+def test_blocks_decode_as_the_gguf_package_decodes_the_whole(tmp_path, kind):
+    rows = 20_000 if kind.name == "Q8_0" else 3  # one that takes several reads, which end inside a block
+    data = np.random.default_rng(0).integers(0, 256, (rows, 2 * gguf.GGML_QUANT_SIZES[kind][1]), "uint8")
+    path = write(tmp_path / "model.gguf", lambda writer: writer.add_tensor("w", data, raw_dtype=kind))
+    tensor = open_checkpoint(path).tensors["w"]
+    if kind.name in ("Q8_K", "Q1_0", "Q2_0"):
+        assert not tensor.is_quantized
+        return
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(to_array(dequantized(tensor)), gguf.dequantize(data, kind), strict=True)
+
+
+def test_dtype_writes_the_values_that_a_block_stands_for(cli, tmp_path):
+    block = np.frombuffer(np.float16(0.25).tobytes() + np.arange(-16, 16, dtype="int8").tobytes(), "uint8")
+    kind = gguf.GGMLQuantizationType.Q8_0
+    write(tmp_path / "m.gguf", lambda writer: writer.add_tensor("w", block[None], raw_dtype=kind))
+    assert cli("export", "m.gguf", "--dtype", "f16", "-o", "out.npz").code == 0
+    np.testing.assert_array_equal(np.load("out.npz")["w"], np.arange(-16, 16, dtype="float16")[None] / 4, strict=True)
+
+
+def write_parts(folder, count):
+    def fill(writer):
+        for number in range(count):
+            writer.add_tensor(f"w{number}", MATRIX + number)
+
+    folder.mkdir()
+    write(folder / "m.gguf", fill, split_max_tensors=2)
+    return sorted(folder.iterdir())
+
+
+@pytest.mark.parametrize("named", [".", "m-00001-of-00003.gguf", "m-00003-of-00003.gguf"])
+def test_a_split_model_is_joined(tmp_path, named):
+    write_parts(tmp_path / "m", 5)
+    checkpoint = open_checkpoint(tmp_path / "m" / named)
+    assert {name: to_array(t)[0, 0] for name, t in checkpoint.tensors.items()} == {f"w{n}": n for n in range(5)}
+    assert checkpoint.contents.metadata["general.architecture"] == "llama"
+    assert checkpoint.contents.notes == []
+
+
+def test_a_missing_part_is_named_and_a_foreign_one_refused(tmp_path):
+    first, _, last = write_parts(tmp_path / "m", 5)
+    last.unlink()
+    assert last.name in open_checkpoint(first).contents.notes[0]
+    write_parts(tmp_path / "other", 6)[-1].rename(last)
+    with pytest.raises(UnreadableError, match="different saves"):
+        open_checkpoint(first)
 
 
 def test_version_2_is_read_and_version_1_is_named(small):

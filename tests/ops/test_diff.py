@@ -1,6 +1,7 @@
 import json
 import math
 import random
+import re
 
 import numpy as np
 import pytest
@@ -180,3 +181,22 @@ def test_json_is_strict(cli):
     np.savez("b.npz", w=np.array([1, NAN]))
     (tensor,) = json.loads(cli("diff", "a.npz", "b.npz", "--json").out, parse_constant=pytest.fail)["tensors"]
     assert [tensor[field] for field in ("name", "other_name", "status", "max_abs")] == ["w", "w", "changed", "Infinity"]
+
+
+@pytest.mark.parametrize(
+    ("changed", "pattern"),
+    [
+        (r"[qv]_proj.weight", "only q_proj and v_proj changed"),
+        (r"[12].q_proj.weight", "only q_proj changed (2 of 3 such layers)"),
+        (r"bias", "only biases changed"),
+        (r"h.2", None),
+        (r"weight", None),
+    ],
+)
+def test_the_pattern_of_a_change_is_said(cli, changed, pattern):
+    names = [f"h.{n}.{kind}_proj.{role}" for n in range(3) for kind in "qkvo" for role in ("weight", "bias")]
+    torch.save({name: torch.ones(2) for name in names}, "a.pth")
+    torch.save({name: torch.ones(2) + bool(re.search(changed, name)) for name in names}, "b.pth")
+    assert diff("a.pth", "b.pth").pattern == pattern
+    said = [line for line in cli("diff", "a.pth", "b.pth").out.splitlines() if line.startswith("Only")]
+    assert said == ([pattern.capitalize()] if pattern else [])

@@ -1,6 +1,7 @@
 """Which files new weights go to: one, Hugging Face shards with their index, or the parts of a pipeline."""
 
 import json
+from collections.abc import Collection
 from pathlib import PurePosixPath
 
 from nnconvert._errors import UsageError
@@ -24,10 +25,12 @@ def plan_files(
     notes: list[str],
     *,
     fills_folder: bool,
+    stale: Collection[str] = (),
 ) -> dict[str, Tensors | None]:
     """The tensors to write under each name; None for an index, which is written here. All names are checked.
 
     With `fills_folder` the stage also gets what goes with the model, and a pipeline's parts go to their sub-folders.
+    A config loses its `stale` keys.
     """
     has_parts = fills_folder and checkpoint.contents.parts and to != "npz"
     models = _by_part(checkpoint, to) if has_parts else {name: checkpoint.tensors}
@@ -41,7 +44,7 @@ def plan_files(
             plan[_write_index(stage, file, shards, notes)] = None
         replace_earlier_weights(stage, file, is_sharded=len(shards) > 1)
     if fills_folder:
-        copy_companions(stage, checkpoint.contents, notes)
+        copy_companions(stage, checkpoint.contents, notes, stale=stale)
         notes += _loading_notes(checkpoint, name)
     if shard_bytes and not has_parts:
         if "config.json" not in stage and not (stage.folder / "config.json").exists():

@@ -9,7 +9,7 @@ from nnconvert._errors import UnsupportedError, UsageError, blaming
 from nnconvert._formats.open import Model, PathLike, as_checkpoint
 from nnconvert._formats.write.output import staged_file
 from nnconvert._model.checkpoint import Checkpoint
-from nnconvert._ops.copy.output import Sharing, find_sharing, new_values, weights_format, write_copy
+from nnconvert._ops.copy.fused import fused_layers
 from nnconvert._ops.copy.overrides import Entry, apply_map, entries_of, map_text, read_map, set_axes
 from nnconvert._ops.copy.plan import Pair, Plan
 from nnconvert._ops.copy.report import (
@@ -19,13 +19,15 @@ from nnconvert._ops.copy.report import (
     Kept,
     kept_tensors,
     plan_notes,
-    surroundings_notes,
 )
+from nnconvert._ops.copy.values import new_values
 from nnconvert._progress import Progress
+from nnconvert._weights.dequantize import real_weights, with_scales
 from nnconvert._weights.overflows import Overflows
 from nnconvert._weights.pairing.layers import grouped, layer_name
 from nnconvert._weights.pairing.weights import adapted, weights_of
 from nnconvert._weights.rename import new_names
+from nnconvert._weights.rewrite import Sharing, find_sharing, surroundings_notes, weights_format, write_with_values
 from nnconvert._wording import listing, plural
 
 _MISMATCHES_SHOWN = 3
@@ -58,9 +60,11 @@ def copy(
         raise UsageError("--save-map and -o name the same file. Change one of them.")
     source, target = _with_tensors(src), _with_tensors(dst)
     notes: list[str] = []
-    to = weights_format(target, out, to, notes)
+    to = weights_format(target, out, to, "DST", notes)
     inputs = [*source.contents.files, *target.contents.files]
-    sources, targets = weights_of(source, target, new_names(source.tensors, (), rename or {}, notes))
+    scaled_target = with_scales(target, keep_scales=True)
+    source = real_weights(source, notes, keep_scales=scaled_target is not target)
+    sources, targets = weights_of(source, scaled_target, new_names(source.tensors, (), rename or {}, notes))
     globs = [transpose] if isinstance(transpose, str) else transpose
     set_axes(sources, targets, {**dict.fromkeys(globs, (1, 0)), **(permute or {})})
     plan = Plan(sources, targets)
@@ -70,7 +74,7 @@ def copy(
         inputs.append(Path(map))
         with blaming(Path(map)):
             apply_map(plan, read_map(Path(map)), notes)
-    _pair(plan, by)
+    _pair(plan, by, notes)
     if by == "position" and (unordered := [side.format for side in (source, target) if not side.contents.keeps_order]):
         kind = unordered[0].removesuffix("-shards")
         notes.append(f"{kind} files often list their tensors sorted by name; check the pairs with --dry-run")
@@ -94,7 +98,9 @@ def copy(
 
     overflows.clear()  # tied values have been read once already
     with blaming(target.path):
-        files = write_copy(target, values, out, to, force=force, inputs=inputs, progress=progress, notes=report.notes)
+        files = write_with_values(
+            target, values, out, to, force=force, inputs=inputs, progress=progress, notes=report.notes
+        )
     if overflows:
         report.notes.append(overflows.note("DST's dtype"))
     return replace(report, files=files, overflows=dict(overflows))
@@ -108,31 +114,35 @@ def _with_tensors(model: Model) -> Checkpoint:
     return checkpoint
 
 
-def _pair(plan: Plan, by: str) -> None:
+def _pair(plan: Plan, by: str, notes: list[str]) -> None:
     if by == "position":
         plan.pair_by_position()
         return
     plan.pair_by_name(strictly=by == "name")
-    if by == "auto":
-        plan.pair_by_structure()
+    with fused_layers(plan, notes) as has_stand_ins:
+        if has_stand_ins:
+            plan.pair_by_name(strictly=by == "name")
+        if by == "auto":
+            plan.pair_by_structure()
 
 
 def _report(plan: Plan, sharing: Sharing, notes: list[str]) -> CopyReport:
-    copied = {pair.target.name: _copied(pair) for pair in plan.pairs.values()}
-    copied |= {name: replace(copied[owner], to=name, how="tie") for name, (owner, _) in sharing.filled.items()}
-    in_order = [copied[target.name] for target in plan.targets if target.name in copied]
+    copied = {target.name: list(map(_copied, pair.pieces)) for target, pair in plan.pairs.items()}
+    for name, (owner, _) in sharing.filled.items():
+        copied[name] = [replace(copied[owner][0], to=name, how="tie")]
+    in_order = [piece for target in plan.targets for piece in copied.get(target.name, ())]
     unused = [source.name for source in plan.unused()]
     return CopyReport(in_order, list(kept_tensors(plan, copied)), unused, [], {}, notes)
 
 
 def _copied(pair: Pair) -> Copied:
-    source, target, how, axes = pair
+    source, target, how, axes, _ = pair
     cast = None if source.tensor.dtype == target.tensor.dtype else target.tensor.dtype.name
     return Copied(source.name, target.name, how, adapted(source, target, axes)[1], cast)
 
 
 def _save_map(path: Path, plan: Plan, report: CopyReport, force: bool, inputs: list[Path]) -> None:
-    pairs = [plan.pairs[target] for target in plan.targets if target in plan.pairs]
+    pairs = [piece for target in plan.targets if target in plan.pairs for piece in plan.pairs[target].pieces]
     entries = [Entry(p.source.name, p.target.name, p.users_axes) for p in pairs]
     still_open = {kept.name: kept.candidates for kept in report.kept if kept.needed}
     with staged_file(path, force=force, inputs=inputs) as staged:
@@ -165,5 +175,5 @@ def _worst(unfilled: list[Kept]) -> list[Kept]:
 
 
 def _without_a_place(plan: Plan) -> list[str]:
-    used = {pair.source.tensor.place for pair in plan.pairs.values()}
+    used = {piece.source.whole.tensor.place for pair in plan.pairs.values() for piece in pair.pieces}
     return [w.name for w in plan.unused() if not (w.is_whole_numbers or w.is_constant or w.tensor.place in used)]

@@ -8,7 +8,7 @@ from nnconvert._model.tensor import Shape, find_ties
 from nnconvert._weights.pairing.layers import ROLES, LayerWeights, grouped, layers_of
 from nnconvert._weights.pairing.names import comparable_names, renumbered
 from nnconvert._weights.pairing.structure import MOST_CANDIDATES, is_reordered, match_layers, nearest_candidates
-from nnconvert._weights.pairing.weights import Weight, shape_misfit
+from nnconvert._weights.pairing.weights import Weight, adapted, shape_misfit
 
 # In trials, different networks shared up to a third of their layers by chance, and true pairs over 80%.
 _LEAST_COVERAGE = 0.75
@@ -19,6 +19,11 @@ class Pair(NamedTuple):
     target: Weight
     how: str
     axes: Shape | None = None  # from a map
+    parts: tuple["Pair", ...] = ()  # where the target is filled slice by slice, those pairs in order
+
+    @property
+    def pieces(self) -> tuple["Pair", ...]:
+        return self.parts or (self,)
 
     @property
     def users_axes(self) -> Shape | None:
@@ -28,22 +33,25 @@ class Pair(NamedTuple):
 
 class Plan:
     def __init__(self, sources: list[Weight], targets: list[Weight]) -> None:
-        self.sources, self.targets = sources, targets
         self.pairs: dict[Weight, Pair] = {}  # by target
         self.reasons: dict[Weight, str] = {}
         self.closed: set[Weight] = set()  # targets that the map has had its say about
         self._namesakes: set[Weight] = set()  # on both sides, whether they fit or not
         self._untrusted: dict[LayerWeights, list[LayerWeights]] = {}
+        self.set_weights(sources, targets)
+
+    def set_weights(self, sources: list[Weight], targets: list[Weight]) -> None:
+        self.sources, self.targets = sources, targets
         self.source_layers = layers_of(weight for weight in sources if not weight.is_constant)
         self.target_layers = layers_of(weight for weight in targets if not weight.is_constant)
 
     def unused(self) -> list[Weight]:
-        used = {pair.source for pair in self.pairs.values()}
+        used = {piece.source.whole for pair in self.pairs.values() for piece in pair.pieces}
         return [source for source in self.sources if source not in used]
 
     def add(self, pairs: Iterable[Pair]) -> bool:
         """Adds all of a layer's pairs, or none."""
-        misfits = {pair: _misfit(pair) for pair in pairs}
+        misfits = {pair: next(filter(None, map(_misfit, pair.pieces)), None) for pair in pairs}
         culprit = next((pair for pair, misfit in misfits.items() if misfit and not pair.target.is_counter), None)
         for pair, misfit in misfits.items():
             if misfit:
@@ -93,7 +101,7 @@ class Plan:
         return set(pairs) if any(map(is_reordered, families)) else set()
 
     def pair_by_structure(self) -> None:
-        sources, targets = self._open_layers()
+        sources, targets = self.open_layers()
         if not (sources and targets):
             return
         ways = {x: {self.pairs[w].how for w in x.weights.values() if w in self.pairs} for x in self.target_layers}
@@ -121,7 +129,7 @@ class Plan:
                 self._untrusted[target] = [source]
 
     def pair_by_position(self) -> None:
-        sources, targets = map(_positions, self._open_layers())
+        sources, targets = map(_positions, self.open_layers())
         for index, ((source_role, source), (role, target)) in enumerate(zip(sources, targets, strict=False)):
             if source_role != role and {source_role, role} <= set(ROLES):
                 self.reasons[target] = f"{source.name} stands at its position"
@@ -137,7 +145,7 @@ class Plan:
         """For each open tensor, those of SRC that it could be."""
         by_shape = grouped(self.unused(), lambda source: source.layout.shape)
         found = {w: by_shape.get(w.layout.shape, [])[:MOST_CANDIDATES] for w in self.targets if self._is_open(w)}
-        for layer, sources in (nearest_candidates(*self._open_layers()) | self._untrusted).items():
+        for layer, sources in (nearest_candidates(*self.open_layers()) | self._untrusted).items():
             for role, target in layer.weights.items():
                 found[target] = [source.weights[role] for source in sources if role in source.weights]
         return {target: [source.name for source in sources] for target, sources in found.items()}
@@ -153,7 +161,7 @@ class Plan:
     def _is_open(self, target: Weight) -> bool:
         return target not in self.pairs and target not in self.closed
 
-    def _open_layers(self) -> tuple[list[LayerWeights], list[LayerWeights]]:
+    def open_layers(self) -> tuple[list[LayerWeights], list[LayerWeights]]:
         unused = set(self.unused())
         return (
             [layer for layer in self.source_layers if unused.issuperset(layer.weights.values())],
@@ -167,13 +175,22 @@ def _misfit(pair: Pair) -> str | None:
         return misfit
     if source.storage is None:
         return f"{pair.source.name} was saved on the meta device and has no values"
-    if target.quantization:
+    if target.is_quantized and not _keeps_its_encoding(pair):
         return "it is quantized, and new values would need a new scale"
-    kinds = {"float" if source.quantization else source.dtype.kind, target.dtype.kind}
+    if target.dtype.kind == "packed" and (pair.source.part or pair.target.part):
+        return f"{target.dtype} is packed, and cannot be sliced"
+    kinds = {"float" if source.is_quantized else source.dtype.kind, target.dtype.kind}
     is_mask = "bool" in kinds and kinds <= {"bool", "float", "int", "uint"}
     if source.dtype == target.dtype or is_mask or kinds in ({"float"}, {"complex"}) or kinds <= {"int", "uint"}:
         return None
     return f"{source.dtype} against {target.dtype}"
+
+
+def _keeps_its_encoding(pair: Pair) -> bool:
+    """True if the source's bytes mean the same in the target, as between two float8 models with their scales."""
+    source, target = pair.source.tensor, pair.target.tensor
+    is_alike = source.decoder and target.decoder and (source.dtype, source.shape) == (target.dtype, target.shape)
+    return bool(is_alike) and not pair.target.part and not adapted(pair.source, pair.target, pair.axes)[1]
 
 
 def _layer_pairs(source: LayerWeights, target: LayerWeights, how: str) -> list[Pair]:

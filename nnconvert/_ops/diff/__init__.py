@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 
-from nnconvert._errors import UsageError
+from nnconvert._errors import UnsupportedError, UsageError
 from nnconvert._formats.open import Model, as_checkpoint
 from nnconvert._model.cast import dequantized
 from nnconvert._model.names import without_wrappers
@@ -16,11 +16,14 @@ from nnconvert._model.tensor import Shape
 from nnconvert._ops.diff.counterparts import find_counterparts
 from nnconvert._ops.diff.distance import AllcloseTolerance, Distance, measure
 from nnconvert._progress import Meter, Progress
+from nnconvert._weights.dequantize import real_weights
+from nnconvert._weights.pairing.layers import grouped, layer_name
 from nnconvert._weights.pairing.weights import Weight, adapted, shape_misfit, weights_of
 from nnconvert._weights.rename import new_names
 from nnconvert._wording import listing
 
 _MOST_THREADS = 4  # beyond that, memory bandwidth is the limit
+_MOST_KINDS, _MOST_KINDS_IN_SOME_BLOCKS = 7, 3  # a Llama block has seven matrices
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class DiffReport:
     differs: bool
     tensors: list[TensorDiff]
     notes: list[str]
+    pattern: str | None = None  # what the changed tensors have in common, as 'only q_proj and v_proj changed'
 
 
 def diff(
@@ -63,9 +67,13 @@ def diff(
     if not (0 <= rtol < math.inf and 0 <= atol < math.inf):
         raise UsageError("--rtol and --atol take finite numbers from 0 up, such as 1e-5.")
     notes: list[str] = []
-    checkpoints = as_checkpoint(a), as_checkpoint(b)
+    checkpoints = real_weights(as_checkpoint(a), notes), real_weights(as_checkpoint(b), notes)
     names = new_names(checkpoints[0].tensors, (), rename or {}, notes)
-    first, second = weights_of(*checkpoints, names)
+    try:
+        first, second = weights_of(*checkpoints, names)
+    except UnsupportedError as error:
+        notes.append(f"compared as stored, so a layer may seem changed that is not. {str(error).rstrip('.')}")
+        first, second = weights_of(*checkpoints, names, as_stored=True)
     if not (first or second):
         raise UsageError("neither file holds weights, so there is nothing to compare. See inspect for what they hold.")
     pairs = find_counterparts(first, second)
@@ -80,7 +88,37 @@ def diff(
     without_values = [a.name for a, b in pairs.items() if a.tensor.storage is None or b.tensor.storage is None]
     if without_values:
         notes.append(f"not compared, as they were saved with no values (on the meta device): {listing(without_values)}")
-    return DiffReport(any(tensor.status != "same" for tensor in tensors), tensors, notes)
+    return DiffReport(any(tensor.status != "same" for tensor in tensors), tensors, notes, _pattern(tensors))
+
+
+def _pattern(tensors: list[TensorDiff]) -> str | None:
+    """A sentence, if all that changed are biases, or some kinds of layer in repeated blocks."""
+    if any(tensor.status in ("added", "removed", "reshaped") for tensor in tensors):
+        return None
+    parameters = [tensor for tensor in tensors if not tensor.is_buffer]
+    changed = {tensor.name for tensor in parameters if tensor.status == "changed"}
+    if not 1 < len(changed) < len(parameters):
+        return None
+    among = "among the parameters, " if any(t.is_buffer and t.status == "changed" for t in tensors) else ""
+    if all(name.endswith("bias") for name in changed):
+        return f"{among}only biases changed"
+    changed_layers = set(map(layer_name, changed))
+    kinds = grouped(dict.fromkeys(layer_name(tensor.name) for tensor in parameters), _kind)
+    touched = {kind: layers for kind, layers in kinds.items() if not changed_layers.isdisjoint(layers)}
+    possible = sum(map(len, touched.values()))
+    most = _MOST_KINDS if possible == len(changed_layers) else _MOST_KINDS_IN_SOME_BLOCKS
+    if len(touched) == len(kinds) or len(touched) > most or possible == len(touched):
+        return None
+    *others, last = touched
+    share = "" if possible == len(changed_layers) else f" ({len(changed_layers):,} of {possible:,} such layers)"
+    return f"{among}only {', '.join(others)}{' and ' if others else ''}{last} changed{share}"
+
+
+def _kind(layer: str) -> str:
+    """The end of a layer's name, from its last word on: 'q_proj', or 'to_out.0'."""
+    steps = layer.split(".")
+    last_word = max((index for index, step in enumerate(steps) if not step.isdigit()), default=0)
+    return ".".join(steps[last_word:])
 
 
 def _measure_all(
@@ -135,7 +173,8 @@ def _status(name: str, one: Weight, other: Weight, distance: Distance | None, to
     if distance is None:
         return "reshaped"
     is_equal = distance.is_close or distance.is_cast
-    if is_equal and without_wrappers(name) != without_wrappers(other.name):
+    names = [side.alias if side.conversion else stored for side, stored in ((one, name), (other, other.name))]
+    if is_equal and without_wrappers(names[0]) != without_wrappers(names[1]):
         return "renamed"
     if distance.is_relaid:
         return "reshaped"

@@ -79,7 +79,8 @@ def _digest(weight: Weight, dtype: DType) -> str:
     tensor = weight.tensor
     if dtype.kind == "packed":
         return tensor.sha256()
-    return weight.layout.to_standard(cast(tensor, dtype if dtype.kind != "quantized" else FLOAT32)).sha256()
+    is_encoded = dtype.kind == "quantized" or (tensor.is_quantized and tensor.dtype == dtype)
+    return weight.layout.to_standard(cast(tensor, FLOAT32 if is_encoded else dtype)).sha256()
 
 
 def _matches(

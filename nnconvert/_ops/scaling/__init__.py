@@ -9,6 +9,7 @@ from nnconvert._forward.model_code import ModelCode
 from nnconvert._model.inputs import TypedShapes, parse_inputs
 from nnconvert._ops.scaling.activations import run_activations
 from nnconvert._progress import Progress
+from nnconvert._weights.dequantize import real_weights
 from nnconvert._weights.scaling.assess import Scaling, assess
 from nnconvert._weights.scaling.roles import outputs_first
 from nnconvert._weights.statistics import measure
@@ -37,7 +38,10 @@ def scaling(
         )
     checkpoint = as_checkpoint(source)
     with blaming(checkpoint.path):
-        result = assess(checkpoint, measure(outputs_first(checkpoint), progress))
+        notes: list[str] = []
+        real = real_weights(checkpoint, notes)
+        result = assess(real, measure(outputs_first(real), progress))
+        result.notes.extend(notes)
         if not activations:
             return result
         run = run_activations(checkpoint, inputs, supplied, progress)

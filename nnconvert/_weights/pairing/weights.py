@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
 from operator import mul
+from typing import NamedTuple
 
+from nnconvert._errors import UnsupportedError, blaming
 from nnconvert._frontends.facts import TorchForm, stored_layouts, torch_forms, torch_names
 from nnconvert._model.cast import dequantized
-from nnconvert._model.checkpoint import Checkpoint, TensorUses
+from nnconvert._model.checkpoint import Checkpoint, Conversion, TensorUses
 from nnconvert._model.layout import Layout, permuted, unmoved
 from nnconvert._model.module import Module, join
 from nnconvert._model.tensor import Shape, Tensor
@@ -75,6 +77,15 @@ COUNTER = "num_batches_tracked"
 _OLD_NORM_NAMES = {"gamma": "weight", "beta": "bias"}
 
 
+class Part(NamedTuple):
+    """A range along one axis of a weight."""
+
+    whole: "Weight"
+    axis: int
+    start: int
+    stop: int
+
+
 @dataclass(slots=True, eq=False)
 class Weight:
     name: str  # as stored
@@ -84,6 +95,12 @@ class Weight:
     is_constant: bool  # an ONNX operator's setting, such as a shape or a limit, which the file lists among its weights
     position: int | None  # in the file, where its order means something
     axes: Shape | None = None  # the user's word on how to permute the source, which overrules both layouts
+    conversion: Conversion | None = None  # what its format's converter did, which `tensor` has undone
+    part: Part | None = None  # for a slice
+
+    @property
+    def whole(self) -> "Weight":
+        return self.part.whole if self.part else self
 
     @property
     def is_counter(self) -> bool:
@@ -97,15 +114,35 @@ class Weight:
 Twins = tuple[Weight, Weight]
 
 
-def weights_of(first: Checkpoint, second: Checkpoint, renamed: Mapping[str, str]) -> tuple[list[Weight], list[Weight]]:
-    """`renamed` gives the tensors of `first` the names that they are matched by."""
+def weights_of(
+    first: Checkpoint, second: Checkpoint, renamed: Mapping[str, str], *, as_stored: bool = False
+) -> tuple[list[Weight], list[Weight]]:
+    """`renamed` gives the tensors of `first` the names that they are matched by.
+
+    Unless `as_stored`, a converter's changes are undone on a side whose names the other does not share.
+    """
     changed = {name: new for name, new in renamed.items() if new != name}
-    ones, others = _weights(first, changed, _forms(first, second)), _weights(second, {}, _forms(second, first))
+    ones = _weights(first, changed, _forms(first, second), {} if as_stored else _conversions(first, second))
+    others = _weights(second, {}, _forms(second, first), {} if as_stored else _conversions(second, first))
     stored = {(other.name, other.tensor.shape): other for other in others}
     twins = [(a, b) for a in ones if a.name not in changed and (b := stored.get((a.name, a.tensor.shape)))]
     for one, other in _stored_alike(first, second, twins):
         one.alias, one.layout = other.alias, other.layout
     return ones, others
+
+
+def _conversions(checkpoint: Checkpoint, other: Checkpoint) -> dict[str, Conversion]:
+    read = checkpoint.contents.read_conversions
+    if read is None or other.contents.read_conversions:
+        return {}
+    names, other_names = checkpoint.tensors, other.tensors
+    if 2 * len(names.keys() & other_names.keys()) > min(len(names), len(other_names)):
+        return {}  # an export keeps the stored names and values
+    with blaming(checkpoint.path):
+        if checkpoint.part:
+            raise UnsupportedError("its converter's changes are known by whole names. Use --match, not --module.")
+        found = read(names, other_names)
+    return {name: c._replace(original_name=name) if name in other_names else c for name, c in found.items()}
 
 
 def _stored_alike(first: Checkpoint, second: Checkpoint, twins: list[Twins]) -> list[Twins]:
@@ -130,12 +167,18 @@ def _forms(checkpoint: Checkpoint, other: Checkpoint) -> dict[str, TorchForm]:
     return {} if _is_bare(other) and forms.keys() <= other.tensors.keys() else forms
 
 
-def _weights(checkpoint: Checkpoint, renamed: Mapping[str, str], forms: Mapping[str, TorchForm]) -> list[Weight]:
+def _weights(
+    checkpoint: Checkpoint,
+    renamed: Mapping[str, str],
+    forms: Mapping[str, TorchForm],
+    conversions: Mapping[str, Conversion],
+) -> list[Weight]:
     tensors = checkpoint.tensors | {name: form.tensor for name, form in forms.items()}
     is_graph, read_uses = checkpoint.contents.is_exported_graph, checkpoint.contents.read_uses
     uses = read_uses(checkpoint) if read_uses else TensorUses({}, {}, set())
     implied = uses.implied_names | torch_names(checkpoint.stored_module) | _modern_norm_names(checkpoint.tensors)
     implied |= {name: form.name for name, form in forms.items()}
+    implied |= {name: conversion.original_name for name, conversion in conversions.items()}
     claims = Counter([*implied.values(), *checkpoint.tensors])
     aliases = {name: name for name in checkpoint.tensors}
     aliases |= {name: new for name, new in implied.items() if claims[new] == 1 and name in aliases}
@@ -151,7 +194,11 @@ def _weights(checkpoint: Checkpoint, renamed: Mapping[str, str], forms: Mapping[
     for index, (name, tensor) in enumerate(tensors.items()):
         is_constant = is_graph and _is_constant(name, tensor, uses)
         position = index if checkpoint.contents.keeps_order else None
-        weights.append(Weight(name, aliases[name], tensor, layouts[known_as[name]], is_constant, position))
+        weight = Weight(name, aliases[name], tensor, layouts[known_as[name]], is_constant, position)
+        if conversion := conversions.get(name):
+            with blaming(checkpoint.path):
+                weight.tensor, weight.conversion = conversion.undo(tensor), conversion
+        weights.append(weight)
     return weights
 
 
@@ -180,7 +227,8 @@ def shape_misfit(source: Weight, target: Weight, axes: Shape | None = None) -> s
     is_vector = len(have) == 1 or len(want) == 1
     if _is_same_form(source, target) or (is_vector and _without_ones(have) == _without_ones(want)):
         return None
-    if source.layout.shape != target.layout.shape or "packed" in (source.tensor.dtype.kind, target.tensor.dtype.kind):
+    is_packed = any(dequantized(side.tensor).dtype.kind == "packed" for side in (source, target))
+    if source.layout.shape != target.layout.shape or is_packed:
         return f"{shape_text(have)} against {shape_text(want)}{_hint(have, want)}"
     if doubt := source.layout.doubt or target.layout.doubt:
         return f"{doubt}; settle it with --transpose, or with --permute NAME=0,1 to take it as it is"

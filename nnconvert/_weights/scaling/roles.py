@@ -77,9 +77,9 @@ def classify(checkpoint: Checkpoint, statistics: dict[str, Statistics]) -> list[
     weights = []
     for name, found in statistics.items():
         tensor = tensors[name]
-        if tensor.dtype.kind in ("float", "complex") or tensor.quantization:
+        if tensor.dtype.kind in ("float", "complex") or tensor.is_quantized:
             role = _role(name, tensors, layer_role(modules[name]) if name in modules else None, has_usual_names)
-            if role in ("matrix", "adapter") and name in checkpoint.buffer_names and not tensor.quantization:
+            if role in ("matrix", "adapter") and name in checkpoint.buffer_names and not tensor.is_quantized:
                 role = "other"
             weights.append(MeasuredWeight(name, role, tensor, found, statistics.get(_sibling(name, "bias"))))
     ties = find_ties(checkpoint.tensors)
@@ -99,7 +99,7 @@ def _role(name: str, tensors: dict[str, Tensor], owner: LayerRole | None, has_us
         is_norm = owner == "norm" if owner else not _SLOPE.search(layer)
         if is_gain and is_norm:
             return "gain"
-    is_weight = _WEIGHT.search(leaf) or tensor.quantization or not has_usual_names
+    is_weight = _WEIGHT.search(leaf) or tensor.is_quantized or not has_usual_names
     bias = tensors.get(_sibling(name, "bias"))
     is_thin_layer = long_axes == 1 and len(tensor.shape) > 1 and bias is not None and bias.shape == tensor.shape[:1]
     if not (long_axes > 1 or is_thin_layer) or not is_weight or _COMPANION.search(leaf):

@@ -1,31 +1,38 @@
 """GGUF, versions 2 and 3: typed metadata, a list of tensors, then their aligned data."""
 
+import re
+from collections.abc import Collection, Iterator
+from functools import partial
 from struct import Struct
 from typing import Any
 
 from nnconvert import _limits
-from nnconvert._errors import UnsupportedError, damaged, truncated
+from nnconvert._errors import UnreadableError, UnsupportedError, blaming, damaged, truncated
 from nnconvert._formats.parsing.budget import Budget
 from nnconvert._formats.parsing.cursor import Cursor
-from nnconvert._model.checkpoint import Contents
+from nnconvert._model.checkpoint import Contents, Conversion
 from nnconvert._model.dtype import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, DType
 from nnconvert._model.source import Source
 from nnconvert._model.storage import FileStorage
 from nnconvert._model.tensor import Shape, Tensor
+from nnconvert._wording import listing
 
 # ggml's number for each quantized type: its name, and the elements and bytes of one block.
 _BLOCKS = {
     2: ("q4_0", 32, 18), 3: ("q4_1", 32, 20), 6: ("q5_0", 32, 22), 7: ("q5_1", 32, 24), 8: ("q8_0", 32, 34),
-    9: ("q8_1", 32, 40), 10: ("q2_k", 256, 84), 11: ("q3_k", 256, 110), 12: ("q4_k", 256, 144),
+    9: ("q8_1", 32, 36), 10: ("q2_k", 256, 84), 11: ("q3_k", 256, 110), 12: ("q4_k", 256, 144),
     13: ("q5_k", 256, 176), 14: ("q6_k", 256, 210), 15: ("q8_k", 256, 292), 16: ("iq2_xxs", 256, 66),
     17: ("iq2_xs", 256, 74), 18: ("iq3_xxs", 256, 98), 19: ("iq1_s", 256, 50), 20: ("iq4_nl", 32, 18),
     21: ("iq3_s", 256, 110), 22: ("iq2_s", 256, 82), 23: ("iq4_xs", 256, 136), 29: ("iq1_m", 256, 56),
     34: ("tq1_0", 256, 54), 35: ("tq2_0", 256, 66), 39: ("mxfp4", 32, 17), 40: ("nvfp4", 64, 36),
-    41: ("q1_0", 128, 18),
+    41: ("q1_0", 128, 18), 42: ("q2_0", 64, 18),
 }  # fmt: skip
 _DTYPES = {0: FLOAT32, 1: FLOAT16, 24: INT8, 25: INT16, 26: INT32, 27: INT64, 28: FLOAT64, 30: BFLOAT16} | {
     number: DType(name, "packed", nbytes, block=elements) for number, (name, elements, nbytes) in _BLOCKS.items()
 }
+_WITHOUT_DECODER = ("q8_1", "q8_k", "q1_0", "q2_0")  # in the gguf package
+_VALUES_DECODED_AT_ONCE = 1 << 18
+_PART_NAME = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
 _UINT32, _STRING, _ARRAY, _UINT64 = 4, 8, 9, 10
 _SCALAR_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _DEFAULT_ALIGNMENT = 32
@@ -37,6 +44,58 @@ def matches(source: Source) -> bool:
 
 
 def read(source: Source) -> Contents:
+    contents = _read_part(source)
+    if (name := _PART_NAME.fullmatch(source.name)) and 1 < int(name[3]) == contents.metadata.get("split.count"):
+        names = [f"{name[1]}-{number + 1:05}-of-{name[3]}{name[4]}" for number in range(int(name[3]))]
+        files = [source.sibling(name) for name in names]
+        if missing := [file.name for file in files if not file.is_file()]:
+            contents.notes.append(f"of this split model, these files are missing: {listing(missing, 3)}")
+        else:
+            contents = _joined(files)
+    if any(name.startswith("blk.") for name in contents.root):
+        contents.read_conversions = partial(_read_conversions, contents.metadata)
+    return contents
+
+
+def _joined(files: list[Source]) -> Contents:
+    """The model that llama.cpp split into `files`. Only the first holds its metadata."""
+    parts = []
+    for file in files:
+        with blaming(file.shown_as):
+            if not matches(file):
+                raise damaged("this part of a split model is no GGUF file")
+            parts.append(_read_part(file))
+    whole = parts[0]
+    tensors = {name: tensor for part in parts for name, tensor in part.root.items()}
+    counts = [sum(len(part.root) for part in parts), *(part.metadata.get("split.tensors.count") for part in parts)]
+    if any(count != len(tensors) for count in counts):
+        raise UnreadableError("its parts do not add up to one model, so they are from different saves. Get them again.")
+    whole.root, whole.files = tensors, [file.shown_as for file in files]
+    return whole
+
+
+def _read_conversions(
+    metadata: dict[str, Any], names: Collection[str], others: Collection[str]
+) -> dict[str, Conversion]:
+    from nnconvert._formats.gguf.converter import conversions  # on use, as it needs numpy
+
+    return conversions(metadata, names, others)
+
+
+def _decode(tensor: Tensor) -> Iterator[Any]:
+    import gguf
+    import numpy as np
+
+    from nnconvert._model.arrays import byte_blocks
+
+    kind, dtype = gguf.GGMLQuantizationType[tensor.dtype.name.upper()], tensor.dtype
+    for blocks in byte_blocks(tensor, _VALUES_DECODED_AT_ONCE // dtype.block * dtype.itemsize):
+        with np.errstate(all="ignore"):  # a scale may be infinite
+            values = gguf.dequantize(blocks, kind)
+        yield values
+
+
+def _read_part(source: Source) -> Contents:
     header = _Header(source)
     version = header.scalar(_UINT32)
     if version not in (2, 3):
@@ -56,6 +115,9 @@ def read(source: Source) -> Contents:
         nbytes = Tensor(dtype, shape, None).nbytes
         storages.append(FileStorage(source, data_start + offset if nbytes else 0, nbytes))
         tensors[name] = Tensor(dtype, shape, storages[-1], big_endian=header.is_big_endian and dtype.kind != "packed")
+        # A big-endian file swaps the numbers inside each block, which the decoders do not expect.
+        if dtype.kind == "packed" and dtype.name not in _WITHOUT_DECODER and not header.is_big_endian:
+            tensors[name].decoder = _decode
     end = _end_of_data(storages, header.cursor.position)
     if source.size not in (end, _aligned(end, alignment)):
         raise damaged(f"{source.size - end:,} bytes follow its last tensor, so it is cut off or its data has shifted")

@@ -1,11 +1,11 @@
-"""Writes the result of a copy: DST with new weights, or the weights alone.
+"""Writes a model with new values for some of its tensors: in its own format, or as the weights alone.
 
-Tensors of DST may share bytes: what is copied into one is then copied into the others.
+Its tensors may share bytes: what is written into one is then written into the others.
 """
 
-from collections.abc import Hashable, Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,18 +17,16 @@ from nnconvert._formats.patch.edits import byte_view
 from nnconvert._formats.write.file_plan import plan_files
 from nnconvert._formats.write.output import staged_folder
 from nnconvert._formats.write.paths import fills_folder, output_path, target_format
-from nnconvert._model.arrays import Array, array_chunks, computed_tensor
-from nnconvert._model.cast import cast, cast_array
 from nnconvert._model.checkpoint import Checkpoint
-from nnconvert._model.dtype import DType
+from nnconvert._model.module import join
+from nnconvert._model.selection import select
 from nnconvert._model.storage import MemoryStorage
 from nnconvert._model.tensor import Tensor, find_ties
-from nnconvert._ops.copy.plan import Pair
 from nnconvert._progress import Meter, Progress
 from nnconvert._weights.export import write_weights
-from nnconvert._weights.overflows import Overflows
 from nnconvert._weights.pairing.layers import grouped
-from nnconvert._weights.pairing.weights import adapted
+from nnconvert._weights.state_dict import module_versions
+from nnconvert._wording import listing
 
 Tensors = Mapping[str, Tensor]
 
@@ -83,7 +81,7 @@ def _fill_tied(names: list[str], written: list[str], values: Tensors, sharing: S
     rivals = [name for name in written if values[name].place != values[first].place]
     digest = values[first].sha256() if rivals else ""
     sharing.conflicts += [
-        f"{first} and {name} are tied in DST, and would receive different values"
+        f"{first} and {name} are tied, and would receive different values"
         for name in rivals
         if values[name].sha256() != digest
     ]
@@ -104,18 +102,19 @@ def _simulate(tensors: Tensors, written: list[str], values: Tensors, sharing: Sh
         other = next((other for other in written if other != name), "itself")
         if name in values:
             if result.tobytes() != values[name].read():
-                sharing.conflicts.append(f"{name} overlaps {other} in DST, and would receive different values")
+                sharing.conflicts.append(f"{name} overlaps {other}, and would receive different values")
         elif marked.all():
             sharing.filled[name] = other, Tensor(tensor.dtype, tensor.shape, MemoryStorage(result.tobytes()))
         elif marked.any():
-            sharing.conflicts.append(f"{name} overlaps {other} in DST, so part of it would be overwritten")
+            sharing.conflicts.append(f"{name} overlaps {other}, so part of it would be overwritten")
 
 
+_FOLLOWS_THE_WEIGHTS = re.compile(r"opt|ema|swa|av(era)?g|shadow|momentum|state", re.IGNORECASE)
 _FORMAT_SUFFIXES = (".safetensors", ".pth", ".pt", ".onnx", ".npz")
 
 
-def weights_format(target: Checkpoint, out: PathLike | None, to: str | None, notes: list[str]) -> str | None:
-    """None keeps DST's format. An extension that names another one asks for the weights alone."""
+def weights_format(target: Checkpoint, out: PathLike | None, to: str | None, role: str, notes: list[str]) -> str | None:
+    """The format of the weights alone, which an extension may ask for; None keeps that of `target`, called `role`."""
     suffix = Path(out or "").suffix.lower()
     if to is None and (suffix not in _FORMAT_SUFFIXES or suffix in patched_suffixes(target)):
         if out is not None:
@@ -123,39 +122,14 @@ def weights_format(target: Checkpoint, out: PathLike | None, to: str | None, not
                 check_patchable(target)
         return None
     if to is None:
-        notes.append(f"DST is {target.format} and OUT ends in {suffix}, so OUT holds just the weights")
+        notes.append(f"{role} is {target.format} and OUT ends in {suffix}, so OUT holds just the weights")
     to = target_format(to, out)
     if to not in ("safetensors", "pth"):
-        raise UsageError(f"copy keeps DST's format ({target.format}), or writes --safetensors or --pth, but not {to}.")
+        raise UsageError(f"OUT keeps {role}'s format ({target.format}), or is --safetensors or --pth, but not {to}.")
     return to
 
 
-def new_values(pairs: list[Pair], overflows: Overflows) -> dict[str, Tensor]:
-    """Lazy, in DST's layouts and dtypes. Pairs that would get the same bytes get one Tensor."""
-
-    made: dict[Hashable, Tensor] = {}
-    values = {}
-    for source, target, _, axes in pairs:
-        tensor, dtype = adapted(source, target, axes)[0], target.tensor.dtype
-        key = tensor.place, dtype
-        if tensor.dtype != dtype and dtype.kind in ("int", "uint", "bool"):
-            tensor = computed_tensor(dtype, tensor.shape, partial(_exactly, source.name, tensor, dtype))
-        elif tensor.dtype != dtype:
-            tensor = cast(tensor, dtype, partial(overflows.add, target.name))
-        values[target.name] = made.setdefault(key, tensor)
-    return values
-
-
-def _exactly(name: str, tensor: Tensor, dtype: DType) -> Iterator[Array]:
-    """Indices and masks are useless once rounded or wrapped."""
-    for values in array_chunks(tensor):
-        result = cast_array(values, dtype)
-        if (result != values).any():
-            raise UnsupportedError(f"{name} holds values that DST's {dtype} cannot. Keep that tensor with a --map.")
-        yield result
-
-
-def write_copy(
+def write_with_values(
     target: Checkpoint,
     values: Mapping[str, Tensor],
     out: PathLike,
@@ -174,12 +148,13 @@ def write_copy(
     tensors = {name: values.get(name, tensor) for name, tensor in target.tensors.items()}
     tensors = {name: tensor for name, tensor in tensors.items() if tensor.storage is not None}
     if quantized := [name for name, tensor in tensors.items() if tensor.dtype.kind in ("quantized", "packed")]:
-        raise UnsupportedError(f"{quantized[0]} is quantized, which --{to} cannot hold. Use a DST with real values.")
+        raise UnsupportedError(f"{quantized[0]} is quantized, which --{to} cannot hold. Export with --dtype first.")
     path = output_path(target, out, to, is_sharded=False)
     meter = Meter(progress, sum(tensor.nbytes for tensor in tensors.values()))
     with staged_folder(path.parent, force=force, inputs=inputs) as stage:
         is_whole = fills_folder(target, out)
         plan = plan_files(stage, target.with_tensors(tensors), path.name, to, None, notes, fills_folder=is_whole)
+        versions = module_versions(target, {name: name for name in tensors}) if to == "pth" else {}
         for name, held in plan.items():
-            write_weights(stage.path(name), to, held or {}, target, meter.track)
+            write_weights(stage.path(name), to, held or {}, target, versions, meter.track)
     return [path.parent / name for name in plan]
