@@ -175,6 +175,8 @@ def _misfit(pair: Pair) -> str | None:
         return misfit
     if source.storage is None:
         return f"{pair.source.name} was saved on the meta device and has no values"
+    if pair.target.is_derived:
+        return "DST stores it in another form, such as a sum, which a copy cannot write"
     if target.is_quantized and not _keeps_its_encoding(pair):
         return "it is quantized, and new values would need a new scale"
     if target.dtype.kind == "packed" and (pair.source.part or pair.target.part):

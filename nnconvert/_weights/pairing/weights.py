@@ -97,6 +97,7 @@ class Weight:
     axes: Shape | None = None  # the user's word on how to permute the source, which overrules both layouts
     conversion: Conversion | None = None  # what its format's converter did, which `tensor` has undone
     part: Part | None = None  # for a slice
+    is_derived: bool = False  # `tensor` is computed from what is stored, with no way back
 
     @property
     def whole(self) -> "Weight":
@@ -195,6 +196,7 @@ def _weights(
         is_constant = is_graph and _is_constant(name, tensor, uses)
         position = index if checkpoint.contents.keeps_order else None
         weight = Weight(name, aliases[name], tensor, layouts[known_as[name]], is_constant, position)
+        weight.is_derived = tensor is not checkpoint.tensors[name]
         if conversion := conversions.get(name):
             with blaming(checkpoint.path):
                 weight.tensor, weight.conversion = conversion.undo(tensor), conversion
