@@ -158,3 +158,23 @@ def write_with_values(
         for name, held in plan.items():
             write_weights(stage.path(name), to, held or {}, target, versions, meter.track)
     return [path.parent / name for name in plan]
+
+
+def surroundings_notes(target: Checkpoint, filled: Collection[str]) -> Iterator[str]:
+    """Notes on what else the file holds, once `filled` have new values."""
+    if not (target.others or target.part):
+        return
+    everything = select(target.path, target.contents, None, all_tensors=True).tensors
+    inside = {join(join(target.key or "", target.part or ""), name): name for name in target.tensors}
+    shared = [
+        name
+        for group in overlapping(everything)
+        if any(inside.get(name) in filled for name in group)
+        for name in group
+        if name not in inside
+    ]
+    if shared:
+        yield f"also changed, as they share their bytes with the new weights: {listing(shared, 3)}"
+    changed = {key for key in target.others for name in shared if f"{name}.".startswith(f"{key}.")}
+    if stale := [key for key in target.others if key not in changed and _FOLLOWS_THE_WEIGHTS.search(key)]:
+        yield f"no longer belonging to the weights: {listing(stale)}. It was kept; reset it before you resume training"
