@@ -38,6 +38,7 @@ INFLATED_BYTES = Limit(512 << 20, "bytes of inflated structure")
 # A whole file in gzip or zip may inflate past that, to disk, while it compresses no better than weights can.
 INFLATION = Limit(100, "inflated bytes for each compressed byte")
 TAR_MEMBERS = Limit(50_000, "files in a tar archive")
+REMOTE_FILES = Limit(10_000, "files under one address, or in one remote folder")
 WRAPPERS = Limit(3, "archives inside one another")
 # Python hashes numbers and tuples predictably, so chosen keys can make a dict quadratic.
 KEYS_ALIKE = Limit(64, "dictionary keys with one hash")

@@ -8,13 +8,18 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from importlib import import_module
 from io import TextIOWrapper
+from os import PathLike
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
+from typer.models import TyperPath
 
 from nnconvert import __version__
 from nnconvert._cli.terminal import print_error, print_notes
 from nnconvert._errors import MismatchError, NnconvertError, OutputWarning
+from nnconvert._model.address import as_path
 
 # Each is a module here, with a function named `command`.
 COMMANDS = ("inspect", "export", "shapes", "copy", "diff", "scaling", "run", "profile", "build")
@@ -39,6 +44,21 @@ def _program(
     """
 
 
+class _PathOrAddress(TyperPath):
+    """A plain Path would mangle an address, and show its password."""
+
+    def coerce_path_result(self, value: str | PathLike[str]) -> Path:
+        return as_path(value)
+
+
+class _Command(TyperCommand):
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        for parameter in self.params:
+            if isinstance(parameter.type, TyperPath):
+                parameter.type = _PathOrAddress()
+
+
 def make_app(commands: Iterable[str] = COMMANDS) -> typer.Typer:
     app = typer.Typer(
         name="nnconvert",
@@ -48,7 +68,7 @@ def make_app(commands: Iterable[str] = COMMANDS) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for name in commands:
-        app.command(name)(import_module(f"nnconvert._cli.{name}").command)
+        app.command(name, cls=_Command)(import_module(f"nnconvert._cli.{name}").command)
     return app
 
 

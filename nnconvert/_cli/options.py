@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 WHICH = "Which weights"
 CODE = "Models that need code"
 
-File = Annotated[Path, typer.Argument(metavar="FILE", help="A model file, folder or shard index.", show_default=False)]
+File = Annotated[Path, typer.Argument(metavar="FILE", help="A model file, folder or address.", show_default=False)]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Force = Annotated[bool, typer.Option("--force", "-f", help="Replace an existing output.")]
 Key = Annotated[

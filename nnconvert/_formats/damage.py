@@ -13,6 +13,8 @@ _SHORT_TAIL_BYTES = 256
 
 def add_likely_cause(error: UnreadableError, source: Source) -> None:
     """Adds to `error` what may have damaged the file: a parser knows where it stumbled, and seldom why."""
+    if source.is_remote:  # nothing was downloaded, and the error may be the connection's
+        return
     start, problem = source.start(_SAMPLE_BYTES), error.args[0]
     if b"\0" in start and start.count(b"\n") == start.count(b"\r\n") > 1 and "line endings" not in problem:
         error.args = (f"{problem}\nIts line endings were changed to CRLF, as by a text-mode transfer.",)
@@ -22,7 +24,7 @@ def add_likely_cause(error: UnreadableError, source: Source) -> None:
 
 def suspicions(source: Source) -> list[str]:
     """Notes on a file that parsed, yet looks unfinished: most formats have no checksum that would show it."""
-    if not _ends_in_zeros(source, _SAMPLE_BYTES):
+    if source.is_remote or not _ends_in_zeros(source, _SAMPLE_BYTES):
         return []
     return ["the file ends in zeros: fine for untrained weights, but also the mark of an incomplete download"]
 

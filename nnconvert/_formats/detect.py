@@ -11,6 +11,7 @@ from typing import Any
 from nnconvert._errors import UnreadableError, UsageError, blaming, not_understood, truncated
 from nnconvert._formats import damage
 from nnconvert._formats.table import COMPANIONS, FORMATS, Format, Sign
+from nnconvert._model.address import Address
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.source import Source
 
@@ -19,7 +20,15 @@ _SMALLEST_MODEL = 32
 
 def read_contents(path: Path, **companions: Path | None) -> Contents:
     """The structure of a file or folder, and none of its weights. `companions` are second files, by their flag."""
-    return _read_entry(Source(path), {flag: Source(file) for flag, file in companions.items() if file is not None})
+    return _read_entry(_source(path), {flag: _source(file) for flag, file in companions.items() if file is not None})
+
+
+def _source(path: Path) -> Source:
+    if not isinstance(path, Address):
+        return Source(path)
+    from nnconvert._formats.remote import open_address
+
+    return open_address(path)
 
 
 def _read_entry(source: Source, companions: Mapping[str, Source] | None = None) -> Contents:

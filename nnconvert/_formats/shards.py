@@ -14,6 +14,7 @@ from nnconvert._model.tensor import Tensor
 from nnconvert._wording import listing, plural
 
 _SHARD_FORMATS = [row for row in FORMATS if row.reader in ("safetensors", "pytorch")]
+_REQUESTS_AT_ONCE = 8
 
 
 def matches(source: Source) -> bool:
@@ -29,6 +30,8 @@ def read(source: Source, read_file: ReadFile) -> Contents:
             "Download the rest into the folder of the index."
         )
     distinct = {file.shown_as: file for file in files.values()}
+    if source.is_remote:
+        _fetch_heads(list(distinct.values()))
     by_path = {path: _read_shard(file, read_file) for path, file in distinct.items()}
     tensors = {}
     for name, shard in weight_map.items():
@@ -74,6 +77,14 @@ def _weight_map(source: Source) -> dict[str, str]:
     if not weight_map or not isinstance(weight_map, dict) or not all(isinstance(v, str) for v in weight_map.values()):
         raise damaged("its weight_map is empty, or does not map names to files")
     return weight_map
+
+
+def _fetch_heads(shards: list[Source]) -> None:
+    """Side by side, since a large model has a hundred shards and each reply takes its time."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        list(pool.map(lambda shard: shard.start(1), shards))
 
 
 def _read_shard(shard: Source, read_file: ReadFile) -> Contents:

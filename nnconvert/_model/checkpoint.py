@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from nnconvert._model.address import source_of
 from nnconvert._model.module import Module, is_running_statistic, join, tree_from_names, tree_with_tensors
 from nnconvert._model.source import Source
 from nnconvert._model.tensor import Tensor
@@ -60,12 +61,15 @@ class Contents:
     @property
     def home(self) -> Source:
         """The folder in which its config would lie."""
-        return self.folder or Source(self.files[0]).parent
+        return self.folder or source_of(self.files[0]).parent
 
     @property
     def main_file(self) -> Path:
-        """What another loader is to be given."""
-        return self.unpacked.local_path() if self.unpacked else self.files[0]
+        """What another loader is to be given. A remote one is downloaded, and its side files beside it."""
+        if self.unpacked:
+            return self.unpacked.local_path()
+        copies = [source.local_path() for source in map(source_of, self.files) if source.is_remote]
+        return (copies or self.files)[0]
 
 
 @dataclass(eq=False, repr=False)

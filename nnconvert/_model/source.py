@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from io import FileIO
+from io import FileIO, RawIOBase
 from pathlib import Path, PureWindowsPath
 
 from nnconvert._errors import UnreadableError, blaming, truncated
@@ -18,7 +18,7 @@ HEAD_BYTES = 1024
 class Source:
     """A place that need not exist. It holds no descriptor, so threads need no lock and callers no `close`."""
 
-    is_remote = False
+    is_remote = False  # true where each read is a request, so that a reader should make few
 
     def __init__(self, path: Path, shown_as: Path | None = None) -> None:
         """`shown_as` is what the user named, where `path` is an unpacked copy."""
@@ -52,14 +52,16 @@ class Source:
 
     def child(self, name: str) -> "Source":
         """What lies in this folder under a name from a file, which may not lead out of it."""
-        spelt = PureWindowsPath(name)  # knows both separators and drive letters
-        child = self / "/".join(spelt.parts)
-        if spelt.anchor or ".." in spelt.parts or "\0" in name or not _stays_inside(child.path, self.path):
+        child = self / "/".join(PureWindowsPath(name).parts)
+        if not is_plain_name(name) or not self._holds(child):
             raise UnreadableError(
                 f"it names {name!r}, which is outside the model's folder and was not read. "
                 "Put that file beside the model and correct the name."
             )
         return child
+
+    def _holds(self, child: "Source") -> bool:
+        return _stays_inside(child.path, self.path)
 
     def sibling(self, name: str) -> "Source":
         """A file that this one names, such as a shard."""
@@ -98,7 +100,7 @@ class Source:
             except OSError as error:
                 raise UnreadableError(f"cannot be read: {error.strerror}.") from None
 
-    def open(self) -> FileIO:
+    def open(self) -> RawIOBase:
         """The file, unbuffered, provided that it still is the one whose offsets we hold."""
         file = self._open()
         file.check = self._require_unchanged
@@ -162,6 +164,12 @@ class _WatchedFile(FileIO):
         if self.check:
             self.check(self)
         return data
+
+
+def is_plain_name(name: str) -> bool:
+    """Whether a name from a file, as it is spelt, lies inside the folder that it is joined to."""
+    spelt = PureWindowsPath(name)  # knows both separators and drive letters
+    return not (spelt.anchor or ".." in spelt.parts or "\0" in name)
 
 
 def _stays_inside(path: Path, folder: Path) -> bool:

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterator
 from functools import lru_cache
-from io import FileIO
+from io import RawIOBase
 
 from nnconvert._errors import blaming, damaged
 from nnconvert._model.source import CHUNK_BYTES, Source
@@ -24,7 +24,7 @@ class _Inflater:
     def copy(self) -> "_Inflater":
         return _Inflater(self.position, self.end, self.state.copy())
 
-    def take(self, file: FileIO, length: int) -> bytes:
+    def take(self, file: RawIOBase, length: int) -> bytes:
         """Fewer than `length` bytes only where the stream ends."""
         parts = []
         while length and not self.state.eof:

@@ -1,14 +1,14 @@
 """A zip's directory, with each member as a Storage. `zipfile` is slower, and rejects torch's CRCs of 0."""
 
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from io import BufferedReader
 from itertools import pairwise
 from struct import Struct
 from typing import NamedTuple
 
 from nnconvert import _limits
-from nnconvert._errors import UnreadableError, damaged, truncated
+from nnconvert._errors import UnreadableError, blaming, damaged, truncated
 from nnconvert._formats.parsing.deflate import DeflatedStorage
 from nnconvert._model.source import Source
 from nnconvert._model.storage import FileStorage
@@ -65,15 +65,40 @@ def read_zip_range(source: Source, start: int, length: int) -> dict[str, Member]
     members = {}
     with BufferedReader(source.open(), 1024) as file:
         for entry, end in _with_room(entries, start + offset):
-            file.seek(entry.local_header)
-            magic, name_length, extra_length = _LOCAL.unpack(file.read(_LOCAL.size))
-            data = entry.local_header + _LOCAL.size + name_length + extra_length
-            if magic != LOCAL_MAGIC or data + entry.stored_size > end:
-                raise _misplaced(entry)
-            members[entry.name] = Member(_storage(source, entry, data), entry.local_header, entry.central_record)
+            storage: FileStorage | DeflatedStorage
+            if source.is_remote and entry.method == _STORED and entry.size == entry.stored_size:
+                storage = _UnplacedStorage(source, entry, end)
+            else:
+                file.seek(entry.local_header)
+                storage = _storage(source, entry, _data_start(file.read(_LOCAL.size), entry, end))
+            members[entry.name] = Member(storage, entry.local_header, entry.central_record)
     if len(members) < len(entries):
         raise damaged("the zip holds two members of one name")
     return {entry.name: members[entry.name] for entry in entries}
+
+
+def _data_start(header: bytes, entry: _Entry, end: int) -> int:
+    """Only a member's own header tells how much padding follows it."""
+    magic, name_length, extra_length = _LOCAL.unpack(header)
+    start: int = entry.local_header + _LOCAL.size + name_length + extra_length
+    if magic != LOCAL_MAGIC or start + entry.stored_size > end:
+        raise _misplaced(entry)
+    return start
+
+
+class _UnplacedStorage(FileStorage):
+    """A member whose header is read with its data, since reading all headers would take a request a tensor."""
+
+    def __init__(self, source: Source, entry: _Entry, end: int) -> None:
+        if entry.local_header + _LOCAL.size + entry.size > end:
+            raise _misplaced(entry)
+        self.source, self.nbytes, self.crc, self._is_checked = source, entry.size, entry.crc or None, False
+        self._entry, self._end = entry, end
+
+    @cached_property
+    def start(self) -> int:  # type: ignore[override]
+        with blaming(self.source.shown_as):
+            return _data_start(self.source.read(self._entry.local_header, _LOCAL.size), self._entry, self._end)
 
 
 def _find_directory(source: Source, start: int, length: int) -> tuple[int, int]:

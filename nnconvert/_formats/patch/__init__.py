@@ -23,6 +23,7 @@ from nnconvert._formats.write.output import names_a_folder, staged_folder
 from nnconvert._formats.write.paths import replace_earlier_weights
 from nnconvert._formats.write.stream import Track
 from nnconvert._formats.write.zip_member import add_member
+from nnconvert._model.address import source_of
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.source import CHUNK_BYTES, Source
 from nnconvert._model.tensor import Tensor
@@ -112,7 +113,7 @@ def _write_files(paths: dict[Path, Path], edits: dict[Path | None, list[Edit]], 
             apply_edits(path, own, {start: member.storage.start for start, member in moved.items()}, track)
             mend_checksums(path, [moved[start] for start in {edit.start for edit in own}])
         else:
-            (source or Source(file)).copy_to(path)
+            (source or source_of(file)).copy_to(path)
             apply_edits(path, own, {}, track)
 
 

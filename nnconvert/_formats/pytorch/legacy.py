@@ -2,10 +2,10 @@
 
 import mmap
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from nnconvert._errors import damaged, truncated
+from nnconvert._errors import UnreadableError, damaged, truncated
 from nnconvert._formats.parsing.unpickle import Builder, Unpickler
 from nnconvert._formats.pytorch.numpy_values import as_storage
 from nnconvert._formats.pytorch.objects import LOAD_FROM_BYTES, Objects
@@ -59,12 +59,37 @@ _ERAS = (
     (("torch.nn.backends.thnn", "_get_thnn_function_backend"), "PyTorch 0.4 to 1.3"),
     (("torch._utils", "_rebuild_tensor_v2"), "PyTorch 0.4 or later"),
 )
+# How much of a remote file is tried for its pickles, before it is downloaded.
+_LIKELY_PICKLE_BYTES = (1 << 17, 1 << 20, 1 << 23)
 
 
 def read_legacy(source: Source) -> Contents:
+    for length in _LIKELY_PICKLE_BYTES if source.is_remote else ():
+        with _start_mapped(source, length) as data, suppress(UnreadableError):
+            contents = _read(source, data, has_lengths=False)
+            if not contents.notes:  # the storages fill the file exactly, which stands in for their stored lengths
+                return contents
+    with source.mapped() as data:
+        return _read(source, data, has_lengths=True)
+
+
+@contextmanager
+def _start_mapped(source: Source, length: int) -> Iterator[mmap.mmap]:
+    """A buffer of the file's size that has zeros after its first bytes. No pickle gets past a zero opcode."""
+    import tempfile
+
+    with tempfile.TemporaryFile() as file:
+        file.write(source.start(length))
+        file.truncate(source.size)
+        file.flush()
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            yield data
+
+
+def _read(source: Source, data: mmap.mmap, *, has_lengths: bool) -> Contents:
     objects = Objects(source, load_from_bytes)
-    with file_stream(objects, source) as stream:
-        root = _Loader(objects, stream).load()
+    stream = Stream(objects, data)
+    root = _Loader(objects, stream, has_lengths).load()
     writer = next((era for reference, era in _ERAS if reference in objects.references), "PyTorch")
     contents = objects.contents("pytorch-legacy", root, writer)
     contents.notes += stream.unread_notes()
@@ -88,8 +113,8 @@ def load_from_bytes(objects: Objects, blob: bytes | FileStorage) -> Any:
 class _Loader:
     """Where a storage lies is known only after the pickles, so each is placed afterwards."""
 
-    def __init__(self, objects: Objects, stream: Stream) -> None:
-        self.objects, self.stream = objects, stream
+    def __init__(self, objects: Objects, stream: Stream, has_lengths: bool = True) -> None:
+        self.objects, self.stream, self.has_lengths = objects, stream, has_lengths
         self.unplaced: dict[str, Tensor] = {}
 
     def load(self) -> Any:
@@ -124,7 +149,7 @@ class _Loader:
     def _place(self, whole: Tensor | None) -> None:
         if whole is None:
             raise damaged("it lists a storage that no tensor describes")
-        if self.stream.integer() != whole.numel:
+        if self.stream.integer() != whole.numel and self.has_lengths:
             raise damaged("a storage's length differs from the one that its tensors declare")
         storage = whole.storage
         assert isinstance(storage, FileStorage | MemoryStorage)

@@ -8,7 +8,9 @@ from nnconvert._errors import OutputError, OutputWarning, UsageError
 from nnconvert._formats.hub_names import ADAPTER, DIFFUSERS, TRANSFORMERS, HubName, hub_name, index_name, without_index
 from nnconvert._formats.open import PathLike
 from nnconvert._formats.write.output import Stage, names_a_folder
+from nnconvert._model.address import source_of
 from nnconvert._model.checkpoint import Checkpoint, Contents
+from nnconvert._model.source import Source
 from nnconvert._wording import listing
 
 FORMATS = ("onnx", "safetensors", "pth", "npz")
@@ -28,11 +30,13 @@ def target_format(to: str | None, out: PathLike | None) -> str:
 
 
 def output_path(checkpoint: Checkpoint, out: PathLike | None, to: str, is_sharded: bool) -> Path:
-    """Beside the model by default. In a folder, weights get the name that their library looks for."""
-    source = checkpoint.path
+    """By default beside the model, or here for a remote one. In a folder, weights get their library's name."""
+    source = source_of(checkpoint.path)
+    if out is None and source.is_remote:
+        return Path(f"{_stem(source)}.{to}")
     if out is None:
-        source = source.resolve() if source.name in ("", "..") else source
-        return source.with_name(f"{_stem(source)}.{to}")
+        path = checkpoint.path.resolve() if source.name in ("", "..") else checkpoint.path
+        return path.with_name(f"{_stem(Source(path))}.{to}")
     if not _is_folder(out, is_sharded):
         return Path(out)
     contents = checkpoint.contents
@@ -99,7 +103,8 @@ def default_source(folder: Path, to: str) -> Path:
         if named := [path for path in files if path.name.lower().startswith(start)]:
             files = named
             break
-    if to == "onnx" and len({_stem(path) for path in files}) == 1:  # a model, and an earlier export of its weights
+    stems = {_stem(Source(path)) for path in files}
+    if to == "onnx" and len(stems) == 1:  # a model, and an earlier export of its weights
         files = [path for path in files if path.suffix.lower() not in _WEIGHTS_ONLY_SUFFIXES] or files
     if len(files) > 1:
         raise UsageError(
@@ -109,8 +114,8 @@ def default_source(folder: Path, to: str) -> Path:
     return files[0]
 
 
-def _stem(source: Path) -> str:
-    if source.is_dir():
+def _stem(source: Source) -> str:
+    if source.is_folder():
         return source.name
     name = without_index(source.name)
     for suffix in _OUTER_SUFFIXES:

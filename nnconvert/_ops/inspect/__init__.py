@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from nnconvert._errors import UnreadableError
 from nnconvert._forward.architectures import Architecture, match_architecture
+from nnconvert._model.address import source_of
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, STRUCT_CODES
 from nnconvert._model.module import Module, join
@@ -86,7 +87,7 @@ def describe(
         file=checkpoint.path,
         format=checkpoint.format,
         writer=checkpoint.contents.writer,
-        bytes=sum(file.stat().st_size for file in checkpoint.contents.files if file.is_file()),
+        bytes=sum(file.size for file in map(source_of, checkpoint.contents.files) if file.is_file()),
         key=checkpoint.key,
         parameters=dtypes.total() - buffers,
         buffers=buffers,
