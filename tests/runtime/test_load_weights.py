@@ -104,3 +104,34 @@ def test_a_learnt_tensor_may_be_left_over_only_if_the_class_calls_it_obsolete():
     target._keys_to_ignore_on_load_unexpected = [r"\.old_weight$"]
     load_weights(target, state)
     assert torch.equal(target[0].weight, source[0].weight)
+
+
+@pytest.mark.parametrize("name", ["criterion.weight", "0.total_ops", "steps", "0.attn_mask", "ema.0.weight"])
+def test_what_the_model_cannot_use_is_left_with_a_note(name):
+    source, target = net(), net()
+    (note,) = load_weights(target, ours({**source.state_dict(), name: torch.ones(2)}))
+    assert name in note
+    assert torch.equal(target[0].weight, source[0].weight)
+
+
+@pytest.mark.parametrize(("name", "shape"), [("2.weight", (3,)), ("pos_embed", (3,)), ("0.table", (3, 3))])
+def test_what_looks_learnt_needs_a_place(name, shape):
+    with pytest.raises(UsageError, match=f"the model lacks 1 tensor: {name}"):
+        load_weights(net(), ours({**net().state_dict(), name: torch.ones(shape)}))
+
+
+def test_the_part_that_fits_is_taken_unless_two_do():
+    source, other, target = net(), net(), net()
+    load_weights(target, ours(other.state_dict(), "model_ema.") | ours(source.state_dict(), "model."))
+    assert torch.equal(target[0].weight, source[0].weight)
+    with pytest.raises(UsageError, match="Add --module a"):
+        load_weights(target, ours(other.state_dict(), "a.") | ours(source.state_dict(), "b."))
+
+
+def test_a_last_layer_of_another_width_suggests_the_argument():
+    class Classifier(nn.Linear):
+        def __init__(self, num_classes=10):
+            super().__init__(2, num_classes)
+
+    with pytest.raises(UsageError, match='"num_classes": 7'):
+        load_weights(Classifier(), ours(Classifier(7).state_dict()))

@@ -10,7 +10,6 @@ import numpy as np
 from nnconvert._errors import UsageError
 from nnconvert._forward.project.search import Search, key_of
 from nnconvert._forward.project.solver import Attempt
-from nnconvert._forward.project.starts import Start
 from nnconvert._model.arrays import Array
 from nnconvert._model.inputs import InputHint, InputSpec
 from nnconvert._model.placement import is_beside_the_model
@@ -18,7 +17,6 @@ from nnconvert._model.random_inputs import SPREADS, random_inputs
 from nnconvert._model.tensor import Tensor
 from nnconvert._runtime.chance import drawn_at_random
 from nnconvert._runtime.examples import Examples, find_examples, outputs_for
-from nnconvert._runtime.foreign_code import CodeError
 from nnconvert._runtime.load_weights import load_weights
 from nnconvert._runtime.prepare import prepared
 from nnconvert._runtime.project import trial
@@ -65,30 +63,14 @@ class NoForwardError(Exception):
 
 def contenders(search: Search) -> list[Attempt]:
     """The fits that the evidence cannot tell apart, with those that differ from them only in what was made up."""
-    fits = _preferred(search, search.best_fits())
+    best = search.best_fits()
+    fits = _preferred(search, [fit for fit in best if not any(_completes(other, fit) for other in best)])
     found: dict[tuple[Any, str], Attempt] = {}
     rivals = [rival for fit in fits[:MOST_COMPARED] for rival in search.solver(fit.start).rivals(fit)]
     for fit in [*fits, *rivals]:
         factory = fit.start.factory
         found.setdefault((factory, key_of(factory.defaults | fit.values)), fit)
     return list(found.values())
-
-
-def better_but_unbuilt(search: Search, fit: Attempt) -> tuple[Start, CodeError] | None:
-    """A call with better evidence than `fit` that failed to build. It may be what was meant, and compute otherwise."""
-    own = fit.start.factory.defaults | fit.values
-    for start, error in search.unbuilt:
-        if start.site is None or start.evidence or start.typed or start.rank <= fit.rank:
-            continue
-        if start.factory is fit.start.factory:
-            told = [
-                name for name, value in start.values.items() if isinstance(value, bool | float | str) or callable(value)
-            ]
-            if any(key_of(start.values[name]) != key_of(own.get(name)) and not NO_EFFECT.search(name) for name in told):
-                return start, error
-        elif start.rank > fit.rank + 2 and not start.unknown and start.factory.builds is not fit.start.factory:
-            return start, error
-    return None
 
 
 def build(search: Search, fit: Attempt, tensors: Mapping[str, Tensor], use: Use) -> Built:
@@ -117,6 +99,7 @@ def choose(fits: list[Attempt], make: Callable[[Attempt], Built], use: Use, hint
         return fits[0]
     examples, failure = None, None
     groups: list[tuple[Attempt, Responses]] = []
+    dropped, running = [], set()
     for fit in fits:
         try:
             model = make(fit).module
@@ -128,15 +111,17 @@ def choose(fits: list[Attempt], make: Callable[[Attempt], Built], use: Use, hint
             raise
         except UsageError as error:
             failure = failure or error
-            if fit.invented or fit.changed:  # a value that was only tried out
-                continue
-            responses = []
+            dropped.append(fit)
+            continue
+        running.add(fit.start.factory)
         if not any(_agree(known, responses) for _, known in groups):
             groups.append((fit, responses))
     if failure and examples is None:
         raise failure
-    if len(groups) > 1:
-        raise OpenChoiceError([fit for fit, _ in groups])
+    # One that does not run may only lack its input. That is no excuse for a value that was merely tried out.
+    stuck = [fit for fit in dropped if fit.start.factory not in running or not (fit.invented or fit.changed)]
+    if len(groups) > 1 or stuck:
+        raise OpenChoiceError([*(fit for fit, _ in groups), *stuck])
     return groups[0][0]
 
 
@@ -180,6 +165,18 @@ def _agree(first: Responses, second: Responses) -> bool:
         if not np.allclose(a, b, rtol=0, atol=_SAME_WITHIN * size, equal_nan=True):
             return False
     return True
+
+
+def _completes(fuller: Attempt, fit: Attempt) -> bool:
+    """`fuller` agrees with all that is stated of `fit`, and has a source for what was made up or unreadable there."""
+    start, factory = fit.start, fit.start.factory
+    lacks_more = start.site is not None and start.site.passes_more and not start.evidence
+    is_fuller = fuller.invented < fit.invented or (
+        lacks_more and fuller.start.site is start.site and bool(fuller.start.evidence)
+    )
+    own = factory.defaults | fuller.values
+    agrees = all(key_of(own.get(name)) == key_of(fit.values[name]) for name in start.values)
+    return fuller.start.factory is factory and is_fuller and agrees
 
 
 def _preferred(search: Search, fits: list[Attempt]) -> list[Attempt]:

@@ -66,18 +66,15 @@ def open_choice(project: Project, fits: list[Attempt], command: str) -> UsageErr
     return UsageError("\n".join([f"{problem} Pick one, or give other --args:", *_commands(project, fits, command)]))
 
 
-def unbuilt(project: Project, start: Start, error: Exception, fit: Attempt, command: str) -> UsageError:
-    where = start.site.source if start.site else "the project"
-    args = {name: as_json(project, value) for name, value in fit.values.items()}
-    args |= {
-        name: as_json(project, fit.start.factory.defaults.get(name))
-        for name in start.values.keys() - args.keys()
-        if start.factory is fit.start.factory
-    }
+def unbuilt(project: Project, start: Start, why: str, fit: Attempt, command: str) -> UsageError:
+    factory = fit.start.factory
+    names = [*fit.values, *(start.values if start.factory is factory else ())]
+    args = json.dumps(as_json(project, {name: (factory.defaults | fit.values).get(name) for name in names}))
+    meant = f"{start.site.source} calls {start.factory.name}" if start.site else f"the project has {start.factory.name}"
     return UsageError(
-        f"{where} calls {start.factory.name} for these weights, but {error}\n"
+        f"{meant} for these weights, but {why}\n"
         "This fits them too, but may compute something else:\n"
-        f"  {command} {model_flag(project, fit.start.factory)} --args {shlex.quote(json.dumps(args))}"
+        f"  {command} {model_flag(project, factory)} --args {shlex.quote(args)}"
     )
 
 

@@ -62,6 +62,9 @@ class Search:
                 if attempt.fits and attempt.gap.spare:
                     unsolved.append(attempt)
         self._overrule(unsolved)
+        for miss in [] if self.fits else sorted(self.misses, key=lambda miss: miss.distance)[:_MOST_SOLVED]:
+            if (attempt := self.solver(miss.start).escaped(miss)).fits:
+                self.fits.append(attempt)
         self._report(1, 1)
 
     def best_fits(self) -> list[Attempt]:
@@ -87,7 +90,7 @@ class Search:
             wanted = set(map(without_numbers, self.tensors_for(start.factory)))
             is_far = len(own & wanted) < (len(own | wanted) / 3 if self.fits else 1)
             if self._may_win(start, start.rank_if_changed) and not is_far and tries[start.factory] <= _MOST_SOLVED:
-                attempt = self.solver(start).solved(attempt, may_overrule=True)
+                attempt = self.solver(start).overruled(attempt)
             (self.fits if attempt.fits else self.misses).append(attempt)
 
     def _may_win(self, start: Start, rank: int) -> bool:

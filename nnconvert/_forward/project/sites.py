@@ -58,7 +58,8 @@ def find_sites(project: Project, factory: Factory) -> list[Site]:
     found: list[Site] = []
     for path in project.files.mentioning([name], _MOST_FILES):
         spellings = _spellings(project.files.tree(path), name)
-        for call, place in project.calls(path):
+        for written, place in project.calls(path):
+            call = _without_partial(written)
             is_inside = factory.node is not None and factory.node in (place.owner, place.function)
             if not is_inside and len(found) < _MOST_SITES and _calls(project, call, place, factory, spellings):
                 found.append(_site(project, call, place, factory))
@@ -93,9 +94,17 @@ def is_switched_off(project: Project, site: Site) -> bool:
 def is_smoke_test(project: Project, site: Site, factory: Factory) -> bool:
     """A trial in the model's own file or in a test, which neither loads nor saves weights."""
     path = site.place.path
-    is_aside = path == factory.path or "tests" in Path(project.files.shown(path)).parts
+    is_guarded = site.place.function is not None or bool(site.place.guards)
+    is_aside = (path == factory.path and is_guarded) or "tests" in Path(project.files.shown(path)).parts
     holder = site.place.function or next((guard.branching for guard in site.place.guards), project.files.tree(path))
     return is_aside and not site.place.owner and not re.search(r"state_dict|torch\.(save|load)", ast.unparse(holder))
+
+
+def _without_partial(call: ast.Call) -> ast.Call:
+    """`Net(2)` for `partial(Net, 2)`."""
+    if last_name(call.func) != "partial" or not call.args:
+        return call
+    return ast.copy_location(ast.Call(call.args[0], call.args[1:], call.keywords), call)
 
 
 def _spellings(tree: ast.Module, name: str) -> set[str]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -21,6 +21,7 @@ Knob = tuple[Any, ...]  # an argument's name, then the keys and indices that lea
 _MOST_REPAIRS = 60
 _MOST_STEPS = 40
 _MOST_KNOBS = 60
+_MOST_BLOCKS = 48
 _FETCHES = re.compile(r"pretrain|download|^weights$")
 
 
@@ -83,12 +84,12 @@ class Solver:
                     break
         raise errors[0] if errors else CodeError("it reads too many settings that nothing gives")
 
-    def solved(self, attempt: Attempt, may_overrule: bool, frozen: Knob | None = None) -> Attempt:
+    def solved(self, attempt: Attempt, may_overrule: bool, frozen: Collection[Knob] = ()) -> Attempt:
         """The nearest that it gets. Stated values are kept unless it `may_overrule` them."""
         inert: set[Knob] = set()
         for _ in range(_MOST_STEPS):
             knobs = [
-                k for k in self.knobs(attempt) if k != frozen and (may_overrule or _is_inside(k, attempt.invented))
+                k for k in self.knobs(attempt) if k not in frozen and (may_overrule or _is_inside(k, attempt.invented))
             ]
             before = attempt
             for knob in knobs:
@@ -101,6 +102,28 @@ class Solver:
             if attempt.gap.shapes.keys() != before.gap.shapes.keys():
                 inert.clear()
         return attempt
+
+    def overruled(self, attempt: Attempt, frozen: Collection[Knob] = ()) -> Attempt:
+        """A factor or a list's length moves many tensors at once, and may lead astray. Then it is left alone."""
+        result = self.solved(attempt, True, frozen)
+        coarse = [
+            knob for knob in self.knobs(attempt) if isinstance(self.value_of(attempt, knob), float | list | tuple)
+        ]
+        if result.fits or not result.changed.intersection(coarse):
+            return result
+        return self.solved(attempt, True, [*frozen, *coarse])
+
+    def escaped(self, stuck: Attempt) -> Attempt:
+        """Where no single change helps, as when a block sits in the wrong stage: adds or drops one, and solves anew."""
+        for knob in self.knobs(stuck) if not stuck.fits and len(stuck.gap.shapes) > 2 * len(stuck.gap.missing) else ():
+            value = self.value_of(stuck, knob)
+            if type(value) is int and value <= _MOST_BLOCKS:
+                for other in filter(None, (self._tried(stuck, knob, value + step) for step in (1, -1) if value + step)):
+                    if other.gap.shapes.keys() != stuck.gap.shapes.keys():
+                        other = self.overruled(other, [knob])
+                        if other.distance < stuck.distance:
+                            return self.escaped(self.solved(other, True))
+        return stuck
 
     def rivals(self, fit: Attempt) -> Iterator[Attempt]:
         """Other fits that differ in a value which only the tensors vouch for."""
@@ -115,7 +138,7 @@ class Solver:
                 if not fitting:  # another argument may make up for it, as the width of a head does for their count
                     resized = [other for other in tried if other.gap.shapes.keys() == fit.gap.shapes.keys()]
                     for other in resized[:2]:
-                        if (other := self.solved(other, fit.overrules, frozen=knob)).distance <= fit.distance:
+                        if (other := self.solved(other, fit.overrules, frozen=[knob])).distance <= fit.distance:
                             yield other
                             break
 

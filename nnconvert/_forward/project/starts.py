@@ -20,6 +20,7 @@ GUESSED, DEFAULTS, HINTED, STATED, NAMED = 1, 2, 3, 4, 6
 _STORED_NAME_BONUS = 10
 _MOST_SECTIONS = 3
 _MOST_TABLE_FILES = 8
+_READS_CONFIG = re.compile(r"(?i)yaml|json|toml|conf|cfg")
 _CONFIG_FILE = re.compile(r"\w*(config|cfg|settings|hparams)s?")
 _SETTINGS_NAME = re.compile(r"(?i)(\w+_)?(args|opts?|options|cfg|conf|config|configs|h?params|hps?|settings)|h")
 
@@ -55,12 +56,15 @@ class Start:
 
 def find_starts(project: Project, factory: Factory, typed: Mapping[str, Any]) -> list[Start]:
     sites = find_sites(project, factory)
-    bare = Start(factory, DEFAULTS, GUESSED) if factory.is_class else Start(factory, HINTED, DEFAULTS)
+    bare = Start(factory, DEFAULTS, GUESSED)
+    if sites and bare.unknown:
+        bare.rank = GUESSED
+    elif not sites and not factory.is_class:  # a function's defaults are one of the project's own models
+        bare = Start(factory, HINTED, DEFAULTS)
     at_sites = [_at_site(project, factory, site) for site in sites]
-    starts = [*at_sites, bare]
-    starts += _from_files(
-        project, [s for s in at_sites if s.site and (s.site.unknown or s.site.passes_more)], bare, sites
-    )
+    incomplete = [start for start in at_sites if start.site and (start.site.unknown or start.site.passes_more)]
+    starts = [*at_sites, bare, *_from_configs(project, incomplete, bare, sites)]
+    starts += [start for base in (*incomplete, bare) for start in _from_parsers(project, base)]
     starts = [variant for start in starts for variant in _with_stored(project, start, sites)]
     stored_words = {re.split("[.:]", text)[-1].lower() for text in project.stored.strings}
     bonus = _STORED_NAME_BONUS * (factory.name.lower() in stored_words - {"model", "net"})
@@ -89,37 +93,45 @@ def _at_site(project: Project, factory: Factory, site: Site) -> Start:
         rank, changed = HINTED, DEFAULTS
     elif near > 0:
         rank, changed = NAMED + near, STATED + near
-    elif near < 0 or (is_in_factory and site.place.path == factory.path):
+    elif near < 0 or (is_in_factory and (site.place.path == factory.path or site.passes_more)):
         rank, changed = DEFAULTS, GUESSED + (near < 0)
     else:
         rank, changed = HINTED if is_smoke_test(project, site, factory) else STATED, DEFAULTS
     return Start(factory, rank, changed, site=site).given(site.values, site.source)
 
 
-def _from_files(project: Project, incomplete: list[Start], bare: Start, sites: list[Site]) -> Iterator[Start]:
-    """Starts that config files and parsers' defaults complete. The `incomplete` calls rank below those."""
-    factory = bare.factory
+def _from_configs(project: Project, incomplete: list[Start], bare: Start, sites: list[Site]) -> Iterator[Start]:
+    """The `incomplete` calls as each config would complete them, or the config alone if there are none."""
+    factory, files = bare.factory, project.files
     words = {*factory.defaults, *(word for name in factory.defaults for word in factory.settings_read_from(name))}
     words |= {last_name(site.nodes[name]) for site in sites for name in site.unknown} - {""}
-    are_calls_enough = bool(sites) and all(site.is_literal for site in sites)
-    configs = [project.commands, *config_evidence(project.files, words)]
+    with_tables = [
+        path for path in files.mentioning([factory.name], _MOST_TABLE_FILES) if _quotes(files.text(path), factory)
+    ]
     if incomplete or bare.unknown or (not sites and any(is_settings(factory, name) for name in factory.defaults)):
-        near = [factory.path, *(start.site.place.path for start in incomplete if start.site)]
-        near += [path for path in project.files.code if _CONFIG_FILE.fullmatch(path.stem)][:_MOST_TABLE_FILES]
-        configs += [table for path in dict.fromkeys(near) if path for table in project.tables(path)]
-    for config in configs:
+        with_tables += filter(None, [factory.path, *(start.site.place.path for start in incomplete if start.site)])
+        with_tables += [path for path in files.code if _CONFIG_FILE.fullmatch(path.stem)][:_MOST_TABLE_FILES]
+    tables = [table for path in dict.fromkeys(with_tables) for table in project.tables(path)]
+    reads_configs = not sites or any(not s.is_literal and _READS_CONFIG.search(files.text(s.place.path)) for s in sites)
+    for config in (project.commands, *config_evidence(files, words), *tables):
         is_named = _belongs_to_checkpoint(project, config)
-        for base in incomplete or ([bare] if is_named or not are_calls_enough else []):
-            rank = max(base.rank, STATED) + (NAMED - 1) * is_named
+        names_factory = factory.name in {re.split("[.:]", text)[-1] for text in config.strings}
+        for base in incomplete or ([bare] if is_named or names_factory or reads_configs else []):
+            rank = max(base.rank, STATED) + (NAMED - 1) * is_named + names_factory
             for start in _completed(base, config, only_unknown=bool(base.site and not base.site.passes_more)):
-                yield replace(start, rank=rank, rank_if_changed=max(base.rank_if_changed - 1, GUESSED))
-    for base in [*incomplete, bare]:
-        for parser in project.parsers if base.unknown or (base.site and base.site.passes_more) else ():
-            is_own = base.site is not None and parser.path == base.site.place.path
-            for start in _completed(base, parser, only_unknown=not (base.site and base.site.passes_more)):
-                yield replace(start, rank=base.rank - (base.rank >= STATED and not is_own))
-    for start in incomplete:
-        start.rank = max(start.rank - 2, start.rank_if_changed)
+                yield replace(start, rank=rank, rank_if_changed=max(base.rank_if_changed - 1, GUESSED) + names_factory)
+
+
+def _quotes(text: str, factory: Factory) -> bool:
+    return f'"{factory.name}"' in text or f"'{factory.name}'" in text
+
+
+def _from_parsers(project: Project, base: Start) -> list[Start]:
+    """The parser in the file of the call counts alone, if it has what the call lacks."""
+    passes_more = base.site is not None and base.site.passes_more
+    parsers = project.parsers if base.unknown or passes_more else []
+    starts = [start for parser in parsers for start in _completed(base, parser, only_unknown=not passes_more)]
+    return [s for s in starts if s.evidence and s.site and s.evidence.path == s.site.place.path] or starts
 
 
 def _belongs_to_checkpoint(project: Project, config: Evidence) -> bool:

@@ -144,38 +144,29 @@ class Importer:
         return next((found for found in itertools.chain(near, anywhere) if found and found != origin), None)
 
     def _import(
-        self,
-        origin: Path,
-        name: str,
-        _globals: Any = None,
-        _locals: Any = None,
-        fromlist: Any = (),
-        level: int = 0,
-        **more: Any,
+        self, origin: Path, name: str, _g: Any = None, _l: Any = None, fromlist: Any = (), level: int = 0
     ) -> Any:
         caller = sys._getframe(1)
-        if name not in self._texts[origin]:
+        if name not in caller.f_code.co_names:  # a call of __import__, not an import statement
             self._check(origin, name)
-        try:
-            module = self._module(origin, name, level)
-        except ImportError:
-            if caller.f_lineno in self._optional_imports[origin]:
-                raise
-            module = None
+        is_optional = caller.f_lineno in self._optional_imports[origin]
+        module = self._module_or_absent(origin, name, level, is_optional)
         if fromlist or "." not in name:
-            return self._or_absent(module, name, fromlist or ())
-        top = name.partition(".")[0]
-        if isinstance(module, LazyModule):
+            if not isinstance(module, LazyModule) and name in sys.modules:
+                importlib.__import__(name, fromlist=[item for item in fromlist or () if item != "*"])  # submodules
+            return module
+        if isinstance(module, LazyModule):  # `import a.b` gives `a`
             inner = module._scope.path
             return self.module_at(inner.parents[name.count(".") - (inner.name != "__init__.py")])
-        return self._import(origin, top)
+        return self._module_or_absent(origin, name.partition(".")[0], 0, is_optional)
 
-    def _or_absent(self, module: Any, name: str, wanted: Sequence[str]) -> Any:
-        if module is None:
+    def _module_or_absent(self, origin: Path, name: str, level: int, is_optional: bool) -> Any:
+        try:
+            return self._module(origin, name, level)
+        except ImportError:
+            if is_optional:
+                raise
             return shadowed(Absent(name, lambda used: self.stood_in.setdefault(used)), name, self._substitutes)
-        if not isinstance(module, LazyModule) and name in sys.modules:
-            importlib.__import__(name, fromlist=[item for item in wanted if item != "*"])  # they may be submodules
-        return module
 
     def _module(self, origin: Path, name: str, level: int) -> Any:
         if level:
