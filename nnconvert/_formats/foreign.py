@@ -11,7 +11,7 @@ from nnconvert._model.source import Source
 _DOWNLOAD = "Download the model again, from its direct link."
 _NAME_THE_MODEL = "Name the file with the weights."
 _UNPACK = "Unpack it, then name the model file."
-_TENSORFLOW = "nnconvert does not read TensorFlow or Keras files. Convert it to ONNX first, with tf2onnx."
+_TENSORFLOW = "nnconvert does not read TensorFlow's own files. Save it as .keras or .h5, or convert it with tf2onnx."
 _TENSORFLOW_TABLE_END = bytes.fromhex("57fb808b247547db")
 _SAFETENSORS = "Save its weights as safetensors or npz first."
 _TEXT_START = rb"(?:\xef\xbb\xbf)?\s*"
@@ -32,7 +32,6 @@ _FAILED_DOWNLOADS = (
 )
 _OTHER_FILES = (
     (_TEXT_START + rb"(\{\s*[\"}]|\[\s*[\"{\[])", "JSON text (a config?), with no weights", _NAME_THE_MODEL),
-    (rb"\x89HDF\r\n", "an HDF5 file, as Keras writes", _TENSORFLOW),
     (rb"....TFL3", "a TensorFlow Lite (TFLite) model", _TENSORFLOW),
     (rb"\x08\x01\x12%b\n%b[\n\x12\x22]" % (_LENGTH, _LENGTH), "a TensorFlow SavedModel", _TENSORFLOW),
     (rb"\n%b\n.{1,200}?\x12(%b)" % (_LENGTH, _TENSORFLOW_NODES), "a TensorFlow graph", _TENSORFLOW),
@@ -58,7 +57,6 @@ _OTHER_FILES = (
 _FOLDER_SIGNATURES = (
     (r"saved_model\.pb(txt)?", "a TensorFlow SavedModel", _TENSORFLOW),
     (r".*\.data-\d+-of-\d+", "a TensorFlow checkpoint", _TENSORFLOW),
-    (r".*\.(h5|hdf5|keras)", "a Keras model", _TENSORFLOW),
     (r".*\.tflite", "a TensorFlow Lite model", _TENSORFLOW),
     (r"flax_model\.msgpack", "Flax weights", _SAFETENSORS),
     (r".*\.(crdownload|part|incomplete)", "no model file, only an incomplete download", "Let it finish."),

@@ -37,6 +37,7 @@ FORMATS = (
     Format("GGUF", "gguf", "magic", (".gguf",)),
     Format("Torch7", "torch7", "none", (".t7", ".net")),
     Format("BigDL", "bigdl", "none", (".model", ".bigdl"), companions=("weights",)),
+    Format("Keras", "keras", "magic", (".keras", ".h5", ".hdf5"), companions=("weights", "graph")),
     Format("Caffe", "caffe", "magic", (".caffemodel",), companions=("weights", "graph")),
     Format("Darknet", "darknet", "magic", (".weights",), companions=("weights", "graph")),
     Format("archive", "wrappers", "container"),

@@ -1,12 +1,14 @@
 """The direct export: a forward pass that the file's stored layers determine."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from nnconvert._errors import NnconvertError
+from nnconvert._errors import NnconvertError, UnsupportedError
 from nnconvert._forward.forward import DEFAULT_OPSET, Forward, OnnxRequest, ShapeGraph, TorchModel
+from nnconvert._forward.needs_code import is_loadable_by_torch
 from nnconvert._forward.onnx_model import OnnxModel
 from nnconvert._frontends.input_shape import lower_with_guess
 from nnconvert._frontends.lower import lower
@@ -14,6 +16,7 @@ from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import FLOAT32
 from nnconvert._model.graph import Graph
 from nnconvert._model.inputs import BATCH, InputSpec, shapes_in
+from nnconvert._model.module import Module
 from nnconvert._model.notes import GuessNote
 from nnconvert._model.tensor import Shape
 
@@ -32,10 +35,12 @@ _RESIZINGS: tuple[Callable[[int, int], int], ...] = (
 class StoredLayers(Forward):
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
+        self._shapes: list[Shape] | None = None  # of the latest export
 
     def onnx_model(self, request: OnnxRequest) -> OnnxModel:
         opset, dtype = request.opset or DEFAULT_OPSET, request.dtype or FLOAT32
         graph = lower_with_guess(self._checkpoint, shapes_in(request.inputs), opset=opset, dtype=dtype)
+        self._shapes = [port.shape for port in graph.inputs]
         layers: dict[str, tuple[str, ...]] = {}
         for layer in graph.layers:
             name = layer.name if layer.name not in layers else f"{layer.name}#{len(layers)}"
@@ -72,7 +77,7 @@ class StoredLayers(Forward):
 
     def torch_model(self, inputs: Sequence[InputSpec] | None) -> TorchModel | None:
         graph = lower_with_guess(self._checkpoint, shapes_in(inputs))
-        reference = self.reference_model()
+        reference = self.reference_model() if is_loadable_by_torch(self._checkpoint) else None
         if reference is None or reference.call is None:
             return None
         from nnconvert._runtime.examples import Examples
@@ -82,4 +87,25 @@ class StoredLayers(Forward):
     def reference_model(self) -> "Runner | None":
         from nnconvert._runtime.runner import own_framework
 
-        return own_framework(self._checkpoint)
+        runner = own_framework(self._checkpoint)
+        if runner and runner.writer and not _computes_alike(self._checkpoint, runner.writer, self._shapes):
+            release = " on ".join(runner.writer.values())
+            raise UnsupportedError(
+                f"{runner.name} {release} computes some of its layers otherwise than its writer did."
+            )
+        return runner
+
+
+def _computes_alike(checkpoint: Checkpoint, writer: Mapping[str, str], shapes: list[Shape] | None) -> bool:
+    """Whether the layers would give the same graph if they had been saved with these attributes."""
+
+    def resaved(module: Module) -> Module:
+        children = {step: resaved(child) for step, child in module.children.items()}
+        return replace(module, children=children, attributes={**module.attributes, **writer})
+
+    try:
+        graph = lower_with_guess(checkpoint, shapes)
+        shapes = [port.shape for port in graph.inputs]
+        return lower(replace(checkpoint, stored_module=resaved(checkpoint.module)), shapes).nodes == graph.nodes
+    except NnconvertError:
+        return False

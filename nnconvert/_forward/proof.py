@@ -5,9 +5,10 @@ from typing import Literal
 
 from nnconvert._model.tensor import Shape
 
-Level = Literal["torch", "reference", "shapes"]
+Level = Literal["torch", "keras", "reference", "shapes"]
 WORDINGS: dict[Level, str] = {
     "torch": "matches PyTorch",
+    "keras": "matches Keras",
     "reference": "matches your reference",
     "shapes": "runs with the predicted shapes; numbers not compared",
 }

@@ -38,6 +38,8 @@ def verify(
             choosing = background.submit(lambda: _telling_spread(model, loading.result(), tolerance))
             runner, sessions = _runner(against, notes), loading.result()
             spread, doubt = choosing.result()
+            if runner and runner.call is None and model.layers:  # it shows only its outputs
+                spread, doubt = _telling_spread(replace(model, layers={}), sessions, tolerance)
             trials = [
                 Trial(inputs, background.submit(sessions.run, inputs))
                 for shapes in model.trial_shapes or trial_shapes(model.inputs)

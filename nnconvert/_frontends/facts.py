@@ -2,7 +2,8 @@
 
 stored_layouts(root) -> dict[str, Layout]   by dotted name, each tensor that is stored otherwise than in torch.nn
 TORCH_NAMES: dict[str, str]                 torch.nn's name for a layer's tensor, as {"kernel": "weight"}
-torch_forms(root) -> dict[str, TorchForm]   by dotted name, each tensor that torch.nn holds in another layer or unit
+torch_forms(root) -> dict[str, TorchForm]   by dotted name, each tensor that torch.nn holds in another layer or unit,
+                                            and any that only torch.nn has, such as a second bias of zeros
 LAYER_ROLES: dict[str, LayerRole]           by `Module.type`, where torch.nn's class names do not show the role
 """
 

@@ -18,7 +18,7 @@ from nnconvert._model.module import DeclaredInput, Module
 from nnconvert._model.tensor import Shape
 from nnconvert._wording import listing, plural
 
-_FRAMEWORKS = ("pytorch", "torch7", "bigdl", "caffe", "darknet")
+_FRAMEWORKS = ("pytorch", "torch7", "bigdl", "keras", "caffe", "darknet")
 _WITHOUT_LAYERS = {
     None: "is stored as weights only, with no layers",
     "torchscript": "is a TorchScript or torch.export program, whose forward pass is code",

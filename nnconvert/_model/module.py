@@ -8,7 +8,7 @@ from nnconvert import _limits
 from nnconvert._model.dtype import DType
 from nnconvert._model.tensor import Tensor
 
-Framework = Literal["pytorch", "torchscript", "torch7", "bigdl", "caffe", "darknet", "onnx"]
+Framework = Literal["pytorch", "torchscript", "torch7", "bigdl", "keras", "caffe", "darknet", "onnx"]
 RUNNING_STATISTICS = frozenset({"running_mean", "running_var", "num_batches_tracked"})
 
 

@@ -11,10 +11,11 @@ if TYPE_CHECKING:
 
 
 class Runner(NamedTuple):
-    level: Literal["torch"]  # of the proof that agreeing with it gives
+    level: Literal["torch", "keras"]  # of the proof that agreeing with it gives
     name: str  # for messages
     run: Callable[[Sequence[Array]], list[Array]]
     call: "Call | None" = None  # lets the comparison go layer by layer
+    writer: dict[str, str] | None = None  # the attributes that each layer would have if this had saved it
 
 
 def torch_runner(call: "Call") -> Runner:
@@ -23,6 +24,11 @@ def torch_runner(call: "Call") -> Runner:
 
 def own_framework(checkpoint: Checkpoint) -> Runner | None:
     """The stored layers in the framework that wrote them, where that can run here."""
+    if checkpoint.module.framework == "keras":
+        from nnconvert._runtime.keras_model import load_in_keras
+
+        run, writer = load_in_keras(checkpoint)
+        return Runner("keras", "Keras", run, writer=writer)
     if checkpoint.module.framework != "pytorch":
         return None
     from nnconvert._runtime.call import Call

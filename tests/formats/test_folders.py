@@ -19,7 +19,6 @@ def fill(folder, names):
         ([], "empty"),
         (["config.json", "optimizer.pt"], "no model file"),
         (["a.pth", "b.pth"], "several models: a.pth, b.pth"),
-        (["tf_model.h5", "spiece.model"], "Keras"),
         (["model.safetensors.crdownload"], "incomplete download"),
         (["model-00001-of-00002.safetensors"], "index is missing"),
     ],

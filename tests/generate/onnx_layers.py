@@ -7,7 +7,14 @@ from nnconvert._frontends.lower import supported_layers
 
 PAGE = Path(__file__).parents[2] / "docs" / "onnx.md"
 MARK = "<!-- Written by tests/generate/onnx_layers.py from here on. -->\n"
-TITLES = {"pytorch": "PyTorch", "torch7": "Torch7", "bigdl": "BigDL", "caffe": "Caffe", "darknet": "Darknet"}
+TITLES = {
+    "pytorch": "PyTorch",
+    "torch7": "Torch7",
+    "bigdl": "BigDL",
+    "keras": "Keras",
+    "caffe": "Caffe",
+    "darknet": "Darknet",
+}
 
 
 def short(name):

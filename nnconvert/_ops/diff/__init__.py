@@ -80,7 +80,10 @@ def diff(
     tolerance = AllcloseTolerance(rtol, atol)
     distances = dict(_measure_all(pairs, tolerance, progress))
 
-    statuses = {one: _status(names[one.name], one, other, distances[one], tolerance) for one, other in pairs.items()}
+    statuses = {
+        one: _status(names.get(one.name, one.name), one, other, distances[one], tolerance)
+        for one, other in pairs.items()
+    }
     taken = set(pairs.values())
     buffers = checkpoints[0].buffer_names | checkpoints[1].buffer_names
     tensors = [_entry(one, pairs.get(one), statuses.get(one, "removed"), distances.get(one), buffers) for one in first]

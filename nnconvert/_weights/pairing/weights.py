@@ -163,9 +163,15 @@ def _is_bare(checkpoint: Checkpoint) -> bool:
 
 
 def _forms(checkpoint: Checkpoint, other: Checkpoint) -> dict[str, TorchForm]:
-    """What torch.nn holds in place of some of the tensors; nothing if `other` is an export that kept them as stored."""
-    forms = {name: form for name, form in torch_forms(checkpoint.stored_module).items() if name in checkpoint.tensors}
-    return {} if _is_bare(other) and forms.keys() <= other.tensors.keys() else forms
+    """What torch.nn holds in place of some of the tensors, or beside them; nothing if `other` stores them alike."""
+    forms = torch_forms(checkpoint.stored_module)
+    stored = forms.keys() & checkpoint.tensors.keys()
+    if not stored or (_is_bare(other) and stored <= other.tensors.keys()):
+        return {}
+    if checkpoint.module.framework == other.module.framework:
+        return {}
+    layers = {name.rpartition(".")[0] for name in stored}
+    return {name: form for name, form in forms.items() if name.rpartition(".")[0] in layers}
 
 
 def _weights(
@@ -181,7 +187,7 @@ def _weights(
     implied |= {name: form.name for name, form in forms.items()}
     implied |= {name: conversion.original_name for name, conversion in conversions.items()}
     claims = Counter([*implied.values(), *checkpoint.tensors])
-    aliases = {name: name for name in checkpoint.tensors}
+    aliases = {name: name for name in tensors}
     aliases |= {name: new for name, new in implied.items() if claims[new] == 1 and name in aliases}
     aliases |= renamed
     # Classes are found under the stored names. Without classes the aliases say more, as a `kernel` renamed does.
@@ -196,7 +202,7 @@ def _weights(
         is_constant = is_graph and _is_constant(name, tensor, uses)
         position = index if checkpoint.contents.keeps_order else None
         weight = Weight(name, aliases[name], tensor, layouts[known_as[name]], is_constant, position)
-        weight.is_derived = tensor is not checkpoint.tensors[name]
+        weight.is_derived = tensor is not checkpoint.tensors.get(name)
         if conversion := conversions.get(name):
             with blaming(checkpoint.path):
                 weight.tensor, weight.conversion = conversion.undo(tensor), conversion
