@@ -3,6 +3,8 @@
 import textwrap
 from pathlib import Path
 
+from nnconvert._frontends.keras import OPERATOR_NAMES
+from nnconvert._frontends.keras.activations import NAMES
 from nnconvert._frontends.lower import supported_layers
 
 PAGE = Path(__file__).parents[2] / "docs" / "onnx.md"
@@ -23,9 +25,11 @@ def short(name):
 
 
 def current_page():
+    lists = {TITLES[framework]: names for framework, names in supported_layers().items()}
+    lists |= {"Keras's activations": NAMES, "Keras's and TensorFlow's operators": OPERATOR_NAMES}
     sections = [
-        f"\n### {TITLES[framework]}\n\n{textwrap.fill(', '.join(sorted(set(map(short, names)))), 120)}\n"
-        for framework, names in supported_layers().items()
+        f"\n### {title}\n\n{textwrap.fill(', '.join(sorted(set(map(short, names)))), 120)}\n"
+        for title, names in lists.items()
     ]
     return PAGE.read_text("utf-8").partition(MARK)[0] + MARK + "".join(sections)
 

@@ -46,6 +46,7 @@ RACES = {
 class Cost(NamedTuple):
     seconds: float
     megabytes: float
+    cpu_seconds: float
 
     def __str__(self):
         return f"{self.seconds:.3f} s, {self.megabytes:.0f} MB"
@@ -68,14 +69,18 @@ def once(command):
     seconds = time.perf_counter() - start
     if os.waitstatus_to_exitcode(status) != (1 if command[1] == "diff" else 0):
         sys.exit(f"failed: {command}")
-    return Cost(seconds, usage.ru_maxrss / 1024)
+    return Cost(seconds, usage.ru_maxrss / 1024, usage.ru_utime + usage.ru_stime)
 
 
 def costs(commands, runs):
     """The median time and the highest peak of each command, after one run to warm up."""
     turns = [[once(command) for command in commands] for _ in range(runs + 1)][1:]
     return [
-        Cost(statistics.median(c.seconds for c in own), max(c.megabytes for c in own))
+        Cost(
+            statistics.median(c.seconds for c in own),
+            max(c.megabytes for c in own),
+            statistics.median(c.cpu_seconds for c in own),
+        )
         for own in zip(*turns, strict=True)
     ]
 
@@ -121,13 +126,38 @@ def growth(runs):
 
 
 def exported_speed(runs):
-    subprocess.run(python(scripts.EXPORT.format(True).replace("out/m", "out/torch")), check=True, capture_output=True)
+    subprocess.run(python(scripts.EXPORT.format(True).replace("out/m", "out/theirs")), check=True, capture_output=True)
     subprocess.run(ours(f"{ONNX} --no-verify --force"), check=True, capture_output=True)
-    own, theirs = json.loads(subprocess.check_output(python(scripts.INFERENCE.format(runs * 6))))
+    own, theirs = json.loads(
+        subprocess.check_output(python(scripts.INFERENCE.format(shape=(1, 3, 224, 224), runs=runs * 6)))
+    )
     return (
         own <= 1.05 * theirs,
         f"{own * 1000:.0f} ms; torch's export {theirs * 1000:.0f} ms; {own / theirs:.3f}x (most 1.05x)",
     )
+
+
+def keras_export(runs):
+    """Against Keras's own exporter on torch, and on TensorFlow if TENSORFLOW_PYTHON names a Python that has it."""
+    if not Path("resnet50.keras").exists():
+        subprocess.run(python(scripts.MAKE_KERAS_INPUT), check=True)
+    pythons = {"torch": sys.executable, "tensorflow": os.environ.get("TENSORFLOW_PYTHON")}
+    peers = {name: [path, "-c", scripts.KERAS_EXPORT.format(name)] for name, path in pythons.items() if path}
+    line = ours("export resnet50.keras --onnx -o out/m.onnx --no-verify")
+    own, *others = costs([line, *peers.values()], runs)
+    met, figures = own.megabytes <= 200, f"{own}, {own.cpu_seconds:.2f} CPU s (most 200 MB)"
+    for (name, command), cost in zip(peers.items(), others, strict=True):
+        once(command)
+        subprocess.run(line, check=True, capture_output=True)
+        inference = python(scripts.INFERENCE.format(shape=(1, 224, 224, 3), runs=max(runs * 6, 20)))
+        run, their_run = json.loads(subprocess.check_output(inference))
+        met &= cost.seconds >= 15 * own.seconds and run <= 1.1 * their_run
+        figures += (
+            f"\n    Keras on {name}: {cost}, {cost.cpu_seconds:.1f} CPU s; {cost.seconds / own.seconds:.1f}x, "
+            f"by CPU time {cost.cpu_seconds / own.cpu_seconds:.1f}x (target 15x); ours runs in {run * 1000:.0f} ms, "
+            f"{run / their_run:.2f}x of its time (most 1.1x)"
+        )
+    return met, figures
 
 
 def profile_sum(runs):
@@ -144,6 +174,7 @@ JOBS = {name: lambda runs, job=job: race(job, runs) for name, job in RACES.items
     "against-cp": against_cp,
     "growth": growth,
     "exported-speed": exported_speed,
+    "keras": keras_export,
     "profile-sum": profile_sum,
 }
 
@@ -156,7 +187,7 @@ def main():
     options = parser.parse_args()
     (options.data / "out").mkdir(parents=True, exist_ok=True)
     os.chdir(options.data)
-    if not Path("complete").exists():
+    if options.jobs != ["keras"] and not Path("complete").exists():
         subprocess.run(python(scripts.MAKE_INPUTS), check=True)
         os.sync()
         Path("complete").touch()

@@ -49,8 +49,15 @@ for name in a:
 INFERENCE = """
 import statistics, timeit, numpy
 from nnconvert._runtime.session import Session
-sessions = [Session(path) for path in ('out/m.onnx', 'out/torch.onnx')]
-x = numpy.random.default_rng(0).standard_normal((1, 3, 224, 224), 'float32')
-turns = [[timeit.timeit(lambda: session.run([x]), number=1) for session in sessions] for _ in range({})]
+sessions = [Session(path) for path in ('out/m.onnx', 'out/theirs.onnx')]
+x = numpy.random.default_rng(0).standard_normal({shape}, 'float32')
+turns = [[timeit.timeit(lambda: session.run([x]), number=1) for session in sessions] for _ in range({runs})]
 print([statistics.median(times) for times in zip(*turns)])
+"""
+KERAS = "import os\nos.environ['KERAS_BACKEND'] = '{}'\nimport keras, numpy\n"
+MAKE_KERAS_INPUT = KERAS.format("torch") + "keras.applications.ResNet50(weights=None).save('resnet50.keras')"
+KERAS_EXPORT = f"""{KERAS}
+model = keras.saving.load_model('resnet50.keras')
+model(numpy.zeros((1, 224, 224, 3), 'float32'))  # it exports only a model that has been called
+model.export('out/theirs.onnx', format='onnx')
 """

@@ -37,7 +37,8 @@ class KerasSettings(Settings):
 
     def __init__(self, walk: Walk, module: Module, arguments: Arguments) -> None:
         super().__init__(walk, module)
-        self.values = {key: decoded(value) for key, value in module.attributes.items() if key not in _FACTS}
+        config = (key for key in module.attributes if key not in _FACTS and not key.endswith("initializer"))
+        self.values = {key: decoded(module.attributes[key]) for key in config}  # an initializer may hold a whole table
         self.values |= {str(position): value for position, value in enumerate(arguments.positional)} | arguments.named
 
     def has(self, name: str) -> bool:
