@@ -30,6 +30,10 @@ if _typing.TYPE_CHECKING:
     from nnconvert._ops.diff import diff as diff
     from nnconvert._ops.export import export as export
     from nnconvert._ops.inspect import Inspection as Inspection
+    from nnconvert._ops.inspect.adapter import Adapter as Adapter
+    from nnconvert._ops.inspect.safety import Safety as Safety
+    from nnconvert._ops.inspect.several import FileSummary as FileSummary
+    from nnconvert._ops.inspect.several import InspectionTable as InspectionTable
     from nnconvert._ops.profile import Profile as Profile
     from nnconvert._ops.profile import profile as profile
     from nnconvert._ops.run import Run as Run
@@ -57,6 +61,9 @@ _HOMES = {
     "_forward.export": ("OnnxExport",),
     "_weights.export": ("WeightExport",),
     "_ops.inspect": ("Inspection",),
+    "_ops.inspect.adapter": ("Adapter",),
+    "_ops.inspect.safety": ("Safety",),
+    "_ops.inspect.several": ("FileSummary", "InspectionTable"),
     "_cli.page": ("inspect",),
     "_formats.open": ("open",),
     "_ops.profile": ("Profile", "profile"),

@@ -27,6 +27,12 @@ class UsageError(NnconvertError):
     """An argument is wrong, or does not fit the model."""
 
 
+class SeveralModelsError(UsageError):
+    """A folder holds several models, where one is needed."""
+
+    models: list[Path]
+
+
 class OutputError(NnconvertError):
     """An output could not be written. Whatever was there before is untouched."""
 

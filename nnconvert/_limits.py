@@ -39,6 +39,8 @@ INFLATED_BYTES = Limit(512 << 20, "bytes of inflated structure")
 INFLATION = Limit(100, "inflated bytes for each compressed byte")
 TAR_MEMBERS = Limit(50_000, "files in a tar archive")
 REMOTE_FILES = Limit(10_000, "files under one address, or in one remote folder")
+# The safety verdict looks at each file of a folder. Past this it is `unknown`.
+FOLDER_FILES = Limit(10_000, "files in a folder whose safety is judged")
 WRAPPERS = Limit(3, "archives inside one another")
 # Python hashes numbers and tuples predictably, so chosen keys can make a dict quadratic.
 KEYS_ALIKE = Limit(64, "dictionary keys with one hash")

@@ -8,12 +8,15 @@ from typing import Any
 from nnconvert._cli.config_view import library_configs
 from nnconvert._cli.terminal import Cell, Line, Styled, heading, screen_width, table
 from nnconvert._ops.inspect import Inspection, TensorInfo
+from nnconvert._ops.inspect.safety import Safety
 from nnconvert._wording import bytes_text, count_text, listing, plural, printable, shape_text
 
 _LABEL_WIDTH = 10
 _WIDEST_FACT = 160
 _MOST_DETAIL_LINES = 8
 _MOST_REFERENCES = 40
+_MOST_REASONS = 4
+_VERDICT_STYLES = {"safe": "green", "unknown": "yellow", "dangerous": "bold red"}
 # What nearly every PyTorch file refers to, and the tree shows anyway.
 _ORDINARY_REFERENCES = re.compile(
     r"torch\.(nn\.(modules|parameter|backends)\..*|_utils\._rebuild_\w+|(cuda\.|storage\.)?\w+(Storage|Tensor)|Size|device)"
@@ -34,8 +37,23 @@ def report(inspection: Inspection, *, modules: bool, params: bool, depth: int | 
         sections.append(_module_list(inspection))
     if params and inspection.tensors:
         sections.append(_tensor_list(inspection.tensors))
-    sections.append(_labelled(_the_rest(inspection)))
+    sections.append([*_labelled(_the_rest(inspection)), *safety_lines(inspection.safety)])
     return [line for section in sections if section for line in ("", *section)][1:]
+
+
+def safety_lines(safety: Safety) -> list[Line]:
+    """The verdict, then why. Every dangerous reason comes before the others."""
+    label = Styled(f"{'safety':{_LABEL_WIDTH}} ", "dim")
+    if not safety.reasons:
+        return [[label, verdict_cell(safety), ": only tensors, plain data and known layers"]]
+    reasons = safety.reasons
+    if len(reasons) > _MOST_REASONS:
+        reasons = [*reasons[: _MOST_REASONS - 1], "and more (--json)"]
+    return [[label, verdict_cell(safety)], *_labelled((" ", reason) for reason in reasons)]
+
+
+def verdict_cell(safety: Safety) -> Styled:
+    return Styled(safety.verdict, _VERDICT_STYLES[safety.verdict])
 
 
 def _weights(inspection: Inspection) -> Iterator[tuple[str, str]]:
@@ -53,6 +71,11 @@ def _weights(inspection: Inspection) -> Iterator[tuple[str, str]]:
     yield "stored as", dtypes + (f"; on {listing(devices)}" if devices else "")
     if ties := [f"{tensor.name} = {tensor.tied_to}" for tensor in tensors if tensor.tied_to]:
         yield "tied", listing(ties, 2)
+    if adapter := inspection.adapter:
+        ranks = f"rank {adapter.rank}" if len(adapter.ranks) == 1 else f"ranks {listing(adapter.ranks)}"
+        alpha = "" if adapter.alpha is None else f", alpha {adapter.alpha:g}"
+        base = adapter.base_model or "a model that it does not name"
+        yield "adapter", f"LoRA of {ranks}{alpha}, in {plural(adapter.layers, 'layer')} of {base[:_WIDEST_FACT]}"
     if match := inspection.architecture:
         yield "fits", match.flags + (f" (or {listing(match.lookalikes)})" if match.lookalikes else "")
 

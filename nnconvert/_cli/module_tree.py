@@ -67,6 +67,7 @@ class _Tree:
         self._modules = {module.name: module for module in inspection.modules}
         self._tensors = {tensor.name: tensor for tensor in inspection.tensors}
         self._keeps_order = inspection._keeps_order
+        self._counts = inspection._counts
         self._kinds: dict[object, int] = {}
         self._kind = cache(self._kind_of)
 
@@ -96,7 +97,7 @@ class _Tree:
         own = [self._tensors[full] for full in module.tensors]
         branches = list(self._folded(module))
         if module.type is None and (branches or not label or len(own) > _MOST_TENSORS_IN_A_ROW):
-            branches = [*map(_tensor_branch, own), *branches]
+            branches = [*(_tensor_branch(t, self._counts.get(t.name)) for t in own), *branches]
             own = []
         parameters = count_text(module.parameters * repeats) if module.parameters else ""
         kind = module.type if label[:1].isdigit() else None
@@ -141,9 +142,9 @@ def _span(first: str, last: str) -> str:
     return first if first == last else f"{first}-{last.removeprefix(first.rstrip('0123456789'))}"
 
 
-def _tensor_branch(tensor: TensorInfo) -> _Branch:
+def _tensor_branch(tensor: TensorInfo, parameters: int | None) -> _Branch:
     text = shape_text(tensor.shape) + (f" tied to {tensor.tied_to}" if tensor.tied_to else "")
-    return _Branch(_leaf(tensor), text, "" if tensor.is_buffer or tensor.tied_to else count_text(tensor.numel))
+    return _Branch(_leaf(tensor), text, "" if parameters is None else count_text(parameters))
 
 
 def _rows(top: _Branch, depth: int) -> Iterator[list[Cell]]:

@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
-from nnconvert._errors import UnreadableError, UsageError, blaming
+from nnconvert._errors import SeveralModelsError, UnreadableError, blaming
 from nnconvert._formats.folder_facts import add_trainer_state, named_parts, read_configs
 from nnconvert._formats.foreign import refuse_foreign_folder
 from nnconvert._formats.hub_names import hub_name, is_index
 from nnconvert._formats.table import FORMATS
 from nnconvert._model.checkpoint import Contents
+from nnconvert._model.risks import joint_risks
 from nnconvert._model.selection import select
 from nnconvert._model.source import Source
 from nnconvert._wording import listing
@@ -76,6 +78,7 @@ def _read_parts(folder: Source, read_entry: ReadEntry) -> Contents | None:
     if not parts:
         return None
     contents = Contents("pipeline", {}, [], parts=parts, keeps_order=all(part.keeps_order for part in parts.values()))
+    contents.read_risks = partial(joint_risks, {name: part.read_risks for name, part in parts.items()})
     for name, part in parts.items():
         tensors = select(part.files[0], part, None, all_tensors=False).tensors
         contents.root |= {f"{name}.{key}": tensor for key, tensor in tensors.items()}
@@ -160,9 +163,10 @@ def likeliest_models(files: Iterable[Path]) -> list[Path]:
 
 def _only(candidates: list[Path]) -> Path:
     if len(candidates) > 1:
-        raise UsageError(
-            f"it holds several models: {listing([path.name for path in candidates], 8)}. Name one of them."
-        )
+        names = listing([path.name for path in candidates], 8)
+        error = SeveralModelsError(f"it holds several models: {names}. Name one of them.")
+        error.models = candidates
+        raise error
     return candidates[0]
 
 

@@ -1,14 +1,15 @@
 """numpy's .npz archives and lone .npy files."""
 
 import re
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 from typing import Any
 
 from nnconvert._errors import UnreadableError, damaged, truncated
 from nnconvert._formats.parsing.numpy_types import array_dtype, array_tensor
 from nnconvert._formats.parsing.zip_archive import Member, read_zip
 from nnconvert._model.checkpoint import Contents
+from nnconvert._model.risks import Risk
 from nnconvert._model.source import Source
 from nnconvert._model.storage import FileStorage, Storage
 from nnconvert._model.tensor import Tensor
@@ -40,9 +41,23 @@ def read(source: Source) -> Contents:
     else:
         arrays = {name.removesuffix(".npy"): _array(name, m.storage, m.head) for name, m in _members(source).items()}
     contents = Contents("npz", {name: array for name, array in arrays.items() if array}, [source.path], "NumPy")
-    if left := [name for name, array in arrays.items() if not array]:
+    left = [name for name, array in arrays.items() if not array]
+    contents.read_risks = partial(_risks, source, left)
+    if left:
         contents.notes.append(f"left out, as they hold text, records or pickled objects: {listing(left)}.")
     return contents
+
+
+def _risks(source: Source, left_out: list[str]) -> Iterator[Risk]:
+    """With allow_pickle, numpy unpickles each array of objects."""
+    if left_out:
+        from nnconvert._formats.parsing.pickle_scan import scan, scan_members
+
+        members = _members(source)
+        if members:
+            yield from scan_members({f"{name}.npy": members[f"{name}.npy"].storage for name in left_out})
+        else:
+            yield from scan(FileStorage(source, 0, source.size))
 
 
 def _array(name: str, storage: Storage, head: Callable[[int], bytes]) -> Tensor | None:

@@ -7,6 +7,7 @@ from nnconvert import _limits
 from nnconvert._errors import UnsupportedError, damaged
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.dtype import BY_SAFETENSORS, DType
+from nnconvert._model.risks import no_risks
 from nnconvert._model.source import Source
 from nnconvert._model.storage import FileStorage
 from nnconvert._model.tensor import Tensor
@@ -48,6 +49,7 @@ def read(source: Source) -> Contents:
     if position < source.size:
         raise damaged(f"{source.size - position:,} bytes follow its last tensor")
     contents = Contents("safetensors", tensors, [source.shown_as], metadata=dict(metadata), keeps_order=False)
+    contents.read_risks = no_risks
     contents.portable_metadata = {key: text for key, text in contents.metadata.items() if isinstance(text, str)}
     return contents
 

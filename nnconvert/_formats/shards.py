@@ -2,13 +2,14 @@
 
 import json
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError, blaming, damaged
 from nnconvert._formats.hub_names import is_index
 from nnconvert._formats.table import FORMATS, ReadFile
 from nnconvert._model.checkpoint import Contents
+from nnconvert._model.risks import joint_risks
 from nnconvert._model.source import Source
 from nnconvert._model.tensor import Tensor
 from nnconvert._wording import listing, plural
@@ -53,6 +54,7 @@ def read(source: Source, read_file: ReadFile) -> Contents:
         files=[source.shown_as, *by_path],
         references=list(dict.fromkeys(name for shard in shards for name in shard.references)),
         notes=notes,
+        read_risks=partial(joint_risks, {path.name: shard.read_risks for path, shard in by_path.items()}),
     )
 
 

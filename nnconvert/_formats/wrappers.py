@@ -3,7 +3,8 @@
 import os
 import re
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from importlib import import_module
 from pathlib import Path, PurePosixPath
 
@@ -15,6 +16,7 @@ from nnconvert._formats.hub_names import is_index
 from nnconvert._formats.parsing.zip_archive import read_zip
 from nnconvert._formats.table import FORMATS, ReadFile
 from nnconvert._model.checkpoint import Contents
+from nnconvert._model.risks import Risk
 from nnconvert._model.source import CHUNK_BYTES, Source
 from nnconvert._model.storage import Bytes, FileStorage, Storage
 from nnconvert._wording import listing
@@ -50,8 +52,10 @@ def matches(source: Source) -> bool:
 
 
 def read(source: Source, read_file: ReadFile) -> Contents:
-    unpacked = Unpacked(_model_bytes(source), source)
+    model_bytes, others = _split(source)
+    unpacked = Unpacked(model_bytes, source)
     contents = read_file(unpacked, FORMATS)
+    contents.read_risks = partial(_risks, contents.read_risks, others)
     contents.files[0], contents.unpacked = source.shown_as, contents.unpacked or unpacked
     return contents
 
@@ -60,13 +64,22 @@ def _compression(source: Source) -> str | None:
     return next((library for library, magic in _COMPRESSIONS.items() if re.match(magic, source.head)), None)
 
 
-def _model_bytes(source: Source) -> Iterable[Bytes]:
+def _risks(of_model: Callable[[], Iterable[Risk]], others: dict[str, Storage]) -> list[Risk]:
+    from nnconvert._formats.parsing.pickle_scan import scan_members
+
+    return [*of_model(), *scan_members(others)]
+
+
+def _split(source: Source) -> tuple[Iterable[Bytes], dict[str, Storage]]:
+    """The model's bytes, and the archive's other files."""
     if library := _compression(source):
-        return _decompressed(source, library)
+        return _decompressed(source, library), {}
     members = read_zip(source)
-    storages = _tar_members(source) if members is None else {name: member.storage for name, member in members.items()}
-    model = storages[_model_name(list(storages))]
-    return model.chunks(0, model.nbytes)
+    storages: dict[str, Storage] = {name: member.storage for name, member in (members or {}).items()}
+    if members is None:
+        storages = _tar_members(source)
+    model = storages.pop(_model_name(list(storages)))
+    return model.chunks(0, model.nbytes), storages
 
 
 def _decompressed(source: Source, library: str) -> Iterator[bytes]:

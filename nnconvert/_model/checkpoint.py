@@ -1,6 +1,6 @@
 """What a reader finds in a file, and the weights that were chosen from it."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nnconvert._model.address import source_of
 from nnconvert._model.module import Module, is_running_statistic, join, tree_from_names, tree_with_tensors
+from nnconvert._model.risks import Risk, unstated_risks
 from nnconvert._model.source import Source
 from nnconvert._model.tensor import Tensor
 
@@ -52,6 +53,7 @@ class Contents:
     has_state_dicts: bool = True  # false where a model is always a Module, so that tables beside one are training state
     is_exported_graph: bool = False  # an exporter made up names, listed constants as weights, and may have folded norms
     portable_metadata: dict[str, str] = field(default_factory=dict)  # what a weight writer may carry on
+    read_risks: Callable[[], Iterable[Risk]] = unstated_risks  # what loading it with its own framework would run
     read_uses: Callable[["Checkpoint"], TensorUses] | None = None
     # Given some of its tensors' names, and those of the model that they are to be paired with.
     read_conversions: Callable[[Collection[str], Collection[str]], dict[str, Conversion]] | None = None

@@ -25,7 +25,7 @@ def fill(folder, names):
 )
 def test_a_folder_without_one_model(cli, tmp_path, files, words):
     fill(tmp_path, files)
-    code, _, err = cli("inspect", ".")
+    code, _, err = cli("inspect", ".", "--params")
     assert code == 2
     assert words in err
 

@@ -60,7 +60,7 @@ def test_a_repository_is_listed_from_its_headers_and_only_the_hub_gets_the_token
     listed = json.loads(cli("inspect", "hf://org/tiny", "--json").out)
     assert (listed["file"], listed["parameters"]) == ("hf://org/tiny", 3 * 512 * 512)
     assert listed["metadata"]["config"] == {"model_type": "bert"}
-    assert len(hub.content.requests) == 5  # the config, the index and three shards
+    assert len(hub.content.requests) == 6  # the index, three shards, and each config once
     assert hub.content.sent < 100_000
     assert values_of(nnconvert.open("hf://org/tiny")) == {1}
     assert (tokens(hub.front), tokens(hub.content)) == ({"Bearer hf_s3cret"}, {None})

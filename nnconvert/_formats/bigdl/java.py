@@ -13,6 +13,7 @@ from nnconvert._model.checkpoint import Checkpoint, Contents
 from nnconvert._model.module import Module
 from nnconvert._model.rates import Rates, number
 from nnconvert._model.record import Record
+from nnconvert._model.risks import Risk
 from nnconvert._model.source import Source
 from nnconvert._model.tensor import Tensor
 from nnconvert._wording import plural
@@ -22,6 +23,7 @@ _SPECIALISED = re.compile(r"\$mc[A-Z]+\$sp$")
 _MODULE_FIELDS = ("output", "gradInput", "train")
 _DATA_FORMAT = re.compile(r"\.DataFormat\$(N[CHW]{3})\$$")
 _LONGEST_SETTING = 64
+_DESERIALISATION = Risk("unknown", "is a Java object stream, whose loading runs code of each class that it names")
 # Fields that look like a child or a setting and are neither. The protobuf does not hold them.
 _HELPERS = ("tanh",)
 _WORKING_VALUES = {
@@ -45,7 +47,14 @@ def read_java(source: Source) -> Contents:
     references = sorted({module.class_name for module in reader.modules.values()})
     notes = notes_on(reader.left_out)
     return Contents(
-        "bigdl-java", root, [source.shown_as], writer, references=references, notes=notes, read_rates=read_rates
+        "bigdl-java",
+        root,
+        [source.shown_as],
+        writer,
+        references=references,
+        notes=notes,
+        read_rates=read_rates,
+        read_risks=lambda: [_DESERIALISATION],
     )
 
 

@@ -12,6 +12,7 @@ from nnconvert._formats.parsing.wire import Message, Wire
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.dtype import FLOAT32, FLOAT64
 from nnconvert._model.module import Module
+from nnconvert._model.risks import unknown_classes
 from nnconvert._model.source import Source
 from nnconvert._model.storage import MissingStorage, Storage
 from nnconvert._model.tensor import Tensor
@@ -53,6 +54,8 @@ def read_protobuf(source: Source, weight_file: Source | None) -> Contents:
         notes=notes_on(reader.left_out),
         why_no_rates="BigDL's protobuf format does not record scaleW and scaleB; only Java streams do",
     )
+    foreign = [name for name in contents.references if not name.startswith("com.intel.analytics.")]
+    contents.read_risks = lambda: unknown_classes(foreign)  # BigDL calls each class's constructor
     inline = _entries(top, _ATTRIBUTES).get("global_storage")
     if inline is not None and weight_file is not None:
         raise UsageError("this BigDL model holds its own weights. Leave out --weights.")

@@ -11,6 +11,7 @@ from nnconvert._formats.caffe.rates import read_rates
 from nnconvert._formats.foreign import refuse_foreign_file
 from nnconvert._formats.parsing import pairs
 from nnconvert._model.checkpoint import Contents
+from nnconvert._model.risks import Risk
 from nnconvert._model.source import Source
 from nnconvert._wording import listing
 
@@ -32,7 +33,15 @@ def read_pair(source: Source, is_graph: bool, weights: Source | None, graph: Sou
     root, net_notes = build_net(net, *((saved.layers, []) if net is saved else join_weights(net, saved)))
     files = dict.fromkeys(each.shown_as for each in (source, saved.source, net.source))
     metadata = {"name": net.name} if net.name else {}
-    return Contents("caffe", root, list(files), metadata=metadata, notes=notes + net_notes, read_rates=read_rates)
+    contents = Contents("caffe", root, list(files), metadata=metadata, notes=notes + net_notes, read_rates=read_rates)
+    contents.read_risks = partial(_risks, net)
+    return contents
+
+
+def _risks(net: Net) -> list[Risk]:
+    """Of the two files, only the one that describes the net is built."""
+    modules = (layer.settings.get("module", "a module") for layer in net.layers if layer.type == "Python")
+    return [Risk("unknown", f"has a Python layer, for which Caffe imports {str(name)[:100]}") for name in modules]
 
 
 def _read_weights(source: Source) -> Net:

@@ -17,6 +17,7 @@ from nnconvert._formats.parsing import pairs
 from nnconvert._formats.parsing.cursor import Cursor
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.dtype import FLOAT32
+from nnconvert._model.risks import no_risks
 from nnconvert._model.source import Source
 
 _SHORT_COUNTER, _LONG_COUNTER = Struct("<I"), Struct("<Q")
@@ -59,6 +60,7 @@ def read_pair(source: Source, is_graph: bool, weights: Source | None, graph: Sou
         metadata={"version": stored.version, "images_seen": stored.images_seen},
         notes=[] if is_obvious else [f"read with {other.name}, which lies beside it and fits"],
         read_rates=read_rates,
+        read_risks=no_risks,
     )
 
 

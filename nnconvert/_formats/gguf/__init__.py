@@ -12,6 +12,7 @@ from nnconvert._formats.parsing.budget import Budget
 from nnconvert._formats.parsing.cursor import Cursor
 from nnconvert._model.checkpoint import Contents, Conversion
 from nnconvert._model.dtype import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, DType
+from nnconvert._model.risks import no_risks
 from nnconvert._model.source import Source
 from nnconvert._model.storage import FileStorage
 from nnconvert._model.tensor import Shape, Tensor
@@ -122,7 +123,7 @@ def _read_part(source: Source) -> Contents:
     if source.size not in (end, _aligned(end, alignment)):
         raise damaged(f"{source.size - end:,} bytes follow its last tensor, so it is cut off or its data has shifted")
     writer = f"GGUF version {version}{', big-endian' if header.is_big_endian else ''}"
-    return Contents("gguf", tensors, [source.shown_as], writer, metadata)
+    return Contents("gguf", tensors, [source.shown_as], writer, metadata, read_risks=no_risks)
 
 
 def _end_of_data(storages: list[FileStorage], position: int) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 from nnconvert._errors import NnconvertError, UnreadableError, UsageError
 from nnconvert._formats import damage, keras
 from nnconvert._formats.keras.rates import describe_training, read_rates
+from nnconvert._formats.keras.risks import read_risks
 from nnconvert._formats.keras.saved import Saved, build_model, keeps_order, optimizer_state, read_saved, weights_alone
 from nnconvert._formats.keras.variables import variables
 from nnconvert._formats.parsing import pairs
@@ -104,5 +105,6 @@ def _contents(named: Saved, described: Saved, stored: Saved, model: Module) -> C
         notes=list(stored.notes),
         has_state_dicts=False,
         read_rates=partial(read_rates, training) if described.document else None,
+        read_risks=partial(read_risks, described.document, stored.document, training),
         why_no_rates="Keras's weights alone do not record which layers are frozen, or any learning rate",
     )

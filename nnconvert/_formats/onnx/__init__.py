@@ -12,12 +12,14 @@ from nnconvert._formats.parsing import onnx_fields as pb
 from nnconvert._formats.parsing.cursor import Cursor
 from nnconvert._formats.parsing.wire import Message, Span, Wire, fields
 from nnconvert._model.checkpoint import Contents
+from nnconvert._model.risks import Risk
 from nnconvert._model.source import Source
 from nnconvert._model.tensor import Tensor
 from nnconvert._wording import listing
 
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _OPERATORS_WITH_TENSORS = frozenset({"Constant", "If", "Loop", "Scan", "SequenceMap"})
+_OPERATORS_THAT_RUN_CODE = ("PyOp", "PythonOp", "EPContext", "ATen")
 _FIRST_IR_WITH_OPSETS = 3
 _LARGE_CONSTANT = 1024
 
@@ -54,7 +56,7 @@ def read(source: Source) -> Contents:
     for function in model.messages(pb.Model.FUNCTIONS):
         for node in function.messages(pb.Function.NODES):
             found.search_node(node, 0)
-    notes = []
+    notes, risks = [], _risks(model, found)
     if found.left_out:
         notes.append(f"Left out, as they hold strings or an unknown type: {listing(found.left_out)}.")
     return Contents(
@@ -66,7 +68,19 @@ def read(source: Source) -> Contents:
         notes=notes,
         is_exported_graph=True,
         read_uses=find_uses,
+        read_risks=lambda: risks,
     )
+
+
+def _risks(model: Message, found: "_Findings") -> list[Risk]:
+    """A graph is data. But a custom operator is another library's code, and some run what the file holds."""
+    own = {function.text(pb.Function.DOMAIN) for function in model.messages(pb.Model.FUNCTIONS)}
+    harmless = {*_STANDARD_DOMAINS, "ai.onnx.ml", "com.microsoft", *own}
+    return [
+        Risk("unknown", f"uses the custom operator {name[:200]}, whose code is not onnxruntime's")
+        for name in found.operators
+        if name.rpartition(".")[0] not in harmless or name.endswith(_OPERATORS_THAT_RUN_CODE)
+    ]
 
 
 class _Findings:

@@ -7,7 +7,7 @@ class Model:
 
 
 class Function:
-    NODES = 7
+    NODES, DOMAIN = 7, 10
 
 
 class Opset:

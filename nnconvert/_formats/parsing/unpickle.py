@@ -18,6 +18,7 @@ _U8, _U16, _U32, _U64, _I32, _F64 = map(Struct, ("<B", "<H", "<I", "<Q", "<i", "
 # Opcodes are charged to the budget in batches. These prices make it run out within a few seconds.
 _BATCH, _BATCH_COST, _SETUP_COST = 100, 50, 30
 _LARGE_BYTES = 4096
+_LONGEST_MEMO_INDEX = 18
 _PUT_LONG, _SMALL_INT = b"rK"
 _TEXT_BOOLEANS = {b"00": False, b"01": True}
 
@@ -227,7 +228,7 @@ class Unpickler:
 
     def put_text(self, at: int) -> int:
         index, end = self.read_line(at)
-        self.memo[int(index[:18])] = self.stack[-1]
+        self.memo[_memo_index(index)] = self.stack[-1]
         return end
 
     def memoize(self, at: int) -> int:
@@ -249,7 +250,7 @@ class Unpickler:
 
     def get_text(self, at: int) -> int:
         index, end = self.read_line(at)
-        return self.get(int(index[:18]), end)
+        return self.get(_memo_index(index), end)
 
     def name(self, at: int) -> int:
         module, at = self.read_line(at)
@@ -294,6 +295,13 @@ def _integer(data: bytes) -> int:
 def _text_integer(text: bytes) -> int:
     _limits.INTEGER_BYTES.check(len(text))
     return _TEXT_BOOLEANS[text] if text in _TEXT_BOOLEANS else int(text.removesuffix(b"L"))
+
+
+def _memo_index(text: bytes) -> int:
+    """Longer numbers could be chosen to share one hash."""
+    if len(text) > _LONGEST_MEMO_INDEX:
+        raise ValueError("no writer numbers its values so")
+    return int(text)
 
 
 def _text(data: bytes) -> str:

@@ -41,7 +41,12 @@ class Archive:
         members = read_zip_range(source, start, length)
         archive = cls.of_zip(source, members, objects)
         archive.objects.budget.spend(len(members))
+        archive.expect_pickles(members)
         return archive
+
+    def expect_pickles(self, members: Mapping[str, Member]) -> None:
+        """Lists them as unread until they are read. torch may take another of a zip's folders than we do."""
+        self.objects.unread |= {member.storage: name for name, member in members.items() if is_pickle_record(name)}
 
     def record(self, name: str) -> Storage:
         if name not in self.records:
@@ -61,6 +66,7 @@ class Archive:
 
     def unpickle(self, name: str = "data") -> Any:
         """The value of `name`.pkl, whose storages are the records in `name`/."""
+        self.objects.unread.pop(self.record(f"{name}.pkl"), None)
         return Stream(self.objects, self.read(f"{name}.pkl")).load(partial(self.resolve, f"{name}/"))
 
     def resolve(self, folder: str, identity: tuple[Any, ...]) -> Tensor:
@@ -99,6 +105,11 @@ class Archive:
         if ".format_version" in self.records:
             return "PyTorch 2.6 or later"
         return "PyTorch 2.1 or later" if "byteorder" in self.records else "PyTorch 1.4 to 2.0"
+
+
+def is_pickle_record(name: str) -> bool:
+    """torch finds a record in any letter case."""
+    return not name[-1:].isdigit() and name.lower().endswith((".pkl", ".pt"))
 
 
 def _missing(name: str) -> str:

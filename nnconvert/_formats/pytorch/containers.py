@@ -5,8 +5,8 @@ from functools import partial
 
 from nnconvert._errors import UnreadableError, UnsupportedError, UsageError
 from nnconvert._formats.parsing.zip_archive import read_zip
-from nnconvert._formats.pytorch.archive import MAIN_RECORDS, Archive
-from nnconvert._formats.pytorch.legacy import file_stream
+from nnconvert._formats.pytorch.archive import MAIN_RECORDS, Archive, is_pickle_record
+from nnconvert._formats.pytorch.legacy import file_stream, note_unread
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.record import Record
 from nnconvert._model.source import Source
@@ -29,7 +29,9 @@ def is_zipped_archive(source: Source) -> bool:
 
 
 def read_zipped(source: Source) -> Contents:
-    archive = Archive.of_zip(source, read_zip(source) or {})
+    members = read_zip(source) or {}
+    archive = Archive.of_zip(source, members)
+    archive.expect_pickles(members)
     return (_reader_for(archive) or _read_saved)(archive)
 
 
@@ -52,6 +54,7 @@ def _read_unzipped(folder: Source) -> Contents | None:
     names = sorted(name for pattern in _RECORD_PATTERNS for name in folder.find(pattern))
     sources = {name: folder.child(name) for name in (main, *names)}
     archive = Archive(sources[main], {name: FileStorage(source, 0, source.size) for name, source in sources.items()})
+    archive.objects.unread |= {storage: name for name, storage in archive.records.items() if is_pickle_record(name)}
     if (read := _reader_for(archive)) is None:
         return None
     contents = read(archive)
@@ -70,8 +73,8 @@ def read_pickle(source: Source, start: int = 0) -> Contents:
     if isinstance(root, Record) and root.class_name.startswith("torch.distributed.") and "storage_data" in root.fields:
         from nnconvert._formats.pytorch.distributed import read_distributed
 
-        return read_distributed(archive.objects, root.fields)
-    contents.notes += stream.unread_notes()
+        contents = read_distributed(archive.objects, root.fields)
+    note_unread(contents, archive.objects, stream)
     return contents
 
 

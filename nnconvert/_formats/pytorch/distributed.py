@@ -16,8 +16,10 @@ from nnconvert._formats.pytorch.tensors import named_dtype
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.dtype import DType
 from nnconvert._model.source import Source
-from nnconvert._model.storage import Bytes
+from nnconvert._model.storage import Bytes, FileStorage
 from nnconvert._model.tensor import Shape, Tensor
+
+_MOST_SCANNED_PIECES = 500  # listing a large checkpoint must not wait for a pass over its shards
 
 
 class _Range(NamedTuple):
@@ -48,9 +50,19 @@ def read_distributed(objects: Objects, index: dict[str, Any]) -> Contents:
         else:
             value = Archive.inside(*ranges[_address(objects, name, None)], objects).unpickle()
         _insert(objects, root, paths.get(name, (name,)), value)
+    _expect_pickles(objects, ranges)
     contents = objects.contents("pytorch-distributed", _with_lists(root), "PyTorch")
     contents.files += [shard.path for shard in shards.values()]
     return contents
+
+
+def _expect_pickles(objects: Objects, ranges: dict[Any, _Range]) -> None:
+    """A tensor's pieces are unpickled only when their values are read."""
+    pieces = [(name, stored) for (name, corner), stored in ranges.items() if corner is not None]
+    if len(pieces) > _MOST_SCANNED_PIECES or objects.source.is_remote:
+        objects.log.doubt(f"holds {len(pieces):,} pieces of tensors, each a pickle, which were not read")
+    else:
+        objects.unread |= {FileStorage(*stored): str(name) for name, stored in pieces}
 
 
 def _address(objects: Objects, name: str, corner: Shape | None) -> Any:

@@ -17,6 +17,8 @@ from nnconvert._model.tensor import Tensor
 
 _OLD_PROGRAM = "serialized_exported_program.json"
 _WEIGHTS = "data/weights/"
+_CONSTANTS = "data/constants/"
+_OLD_CONSTANTS = "serialized_constants.json"
 _DTYPE_NAMES = {
     1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 6: "float16", 7: "float32", 8: "float64",
     9: "complex32", 10: "complex64", 11: "complex128", 12: "bool", 13: "bfloat16", 28: "uint16",
@@ -36,12 +38,25 @@ def read_exported(archive: Archive) -> Contents:
     if not programs:
         raise UnsupportedError("this .pt2 holds compiled code and no exported model. Save one with torch.export.save.")
     models = {name: _tree(archive, program, _weights(archive, name)) for name, program in programs.items()}
+    archive.objects.log.doubt("holds a graph, which loading turns into Python code, and expressions that it evaluates")
+    archive.objects.unread |= {archive.records[name]: name for name in _pickled_constants(archive)}
     release = next(iter(programs.values())).get("torch_version")
     writer = f"PyTorch {release}" if isinstance(release, str) else "PyTorch 2.1 to 2.7"
     contents = archive.objects.contents("pt2", next(iter(models.values())) if len(models) == 1 else models, writer)
     classes = {module.class_name for model in models.values() for _, module in model.named_modules()}
     contents.references = sorted({*contents.references, *classes} - {""})
     return contents
+
+
+def _pickled_constants(archive: Archive) -> Iterator[str]:
+    """The records that torch unpickles although their names do not show it."""
+    for name in archive.records:
+        if name == _OLD_CONSTANTS:
+            yield name
+        elif name.startswith(_CONSTANTS) and name.endswith("_constants_config.json"):
+            entries = archive.read_json(name)["config"].values()
+            pickled = (_CONSTANTS + entry["path_name"] for entry in entries if entry["use_pickle"])
+            yield from filter(archive.records.__contains__, pickled)
 
 
 def _weights(archive: Archive, model: str) -> Any:
@@ -59,6 +74,7 @@ def _weights(archive: Archive, model: str) -> Any:
 def _load_nested(archive: Archive, name: str) -> Any:
     """A record that is itself a file of torch.save."""
     storage = archive.record(name)
+    archive.objects.unread.pop(storage, None)
     if not isinstance(storage, FileStorage):
         raise UnsupportedError(f"its record {name} was compressed again. Unzip the file, and name the folder.")
     return Archive.inside(storage.source, storage.start, storage.nbytes, archive.objects).unpickle()

@@ -6,9 +6,10 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from nnconvert._errors import UnreadableError, damaged, truncated
+from nnconvert._formats.parsing.pickle_log import LOAD_FROM_BYTES
 from nnconvert._formats.parsing.unpickle import Builder, Unpickler
 from nnconvert._formats.pytorch.numpy_values import as_storage
-from nnconvert._formats.pytorch.objects import LOAD_FROM_BYTES, Objects
+from nnconvert._formats.pytorch.objects import Objects
 from nnconvert._formats.pytorch.tensors import storage_dtype, view
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.source import Source
@@ -34,11 +35,6 @@ class Stream:
             raise truncated("a tensor's data")
         self.position += length
         return self.position - length
-
-    def unread_notes(self) -> list[str]:
-        """Several values can be saved to one open file."""
-        left = self.end - self.position
-        return [f"{left:,} bytes follow the first saved value, and were not read"] if left else []
 
     def integer(self, width: int = 8) -> int:
         start = self.skip(width)
@@ -90,10 +86,17 @@ def _read(source: Source, data: mmap.mmap, *, has_lengths: bool) -> Contents:
     objects = Objects(source, load_from_bytes)
     stream = Stream(objects, data)
     root = _Loader(objects, stream, has_lengths).load()
-    writer = next((era for reference, era in _ERAS if reference in objects.references), "PyTorch")
+    writer = next((era for reference, era in _ERAS if reference in objects.log.names), "PyTorch")
     contents = objects.contents("pytorch-legacy", root, writer)
-    contents.notes += stream.unread_notes()
+    note_unread(contents, objects, stream)
     return contents
+
+
+def note_unread(contents: Contents, objects: Objects, stream: Stream) -> None:
+    """Several values can be saved to one open file, and be loaded one after another."""
+    if left := stream.end - stream.position:
+        contents.notes.append(f"{left:,} bytes follow the first saved value, and were not read")
+        objects.unread[FileStorage(objects.source, stream.position, left)] = "what follows its first value"
 
 
 def load_from_bytes(objects: Objects, blob: bytes | FileStorage) -> Any:

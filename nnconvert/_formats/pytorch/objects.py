@@ -1,27 +1,26 @@
 """Stands in for what a pickle would call. Known makers give plain values, Tensors or Modules; the rest give Records."""
 
 from collections import Counter
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Iterator, Sized
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from nnconvert import _limits
 from nnconvert._errors import UnreadableError
 from nnconvert._formats.parsing.budget import Budget
+from nnconvert._formats.parsing.pickle_log import LOAD_FROM_BYTES, PickleLog
 from nnconvert._formats.pytorch import numpy_values, tensors
 from nnconvert._formats.pytorch.modules import ModuleMaker
 from nnconvert._model.checkpoint import Checkpoint, Contents
 from nnconvert._model.record import GlobalName, Record, StateDict
+from nnconvert._model.risks import Risk, within
 from nnconvert._model.source import Source
-from nnconvert._model.storage import FileStorage
+from nnconvert._model.storage import FileStorage, Storage
 from nnconvert._model.tensor import Tensor
 
 if TYPE_CHECKING:
     from nnconvert._model.rates import Rates
 
-LOAD_FROM_BYTES = GlobalName("torch.storage", "_load_from_bytes")
 _MOST_ARGUMENTS = 16
-_PYTHON2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg", "dill.dill": "dill._dill"}
 _DILL_TYPES = {"ObjectType": "object", "DictType": "dict", "ListType": "list", "SetType": "set", "SliceType": "slice"}
 _JIT_LISTS = ("build_intlist", "build_doublelist", "build_boollist", "build_tensorlist")
 
@@ -33,7 +32,10 @@ class Objects:
         self.source = source
         self.budget = Budget(source.size)
         self.modules = ModuleMaker(self.budget)
-        self.references: dict[GlobalName, None] = {}
+        self.log = PickleLog(self.budget)
+        self.unread: dict[
+            Storage, str
+        ] = {}  # the pickles, with their names, that a loader may run and we have no use for
         self.calls: dict[GlobalName, Callable[..., Any]] = {
             **tensors.CALLS,
             **numpy_values.CALLS,
@@ -43,8 +45,16 @@ class Objects:
 
     def contents(self, container: str, root: Any, writer: str) -> Contents:
         self.modules.finish()
-        references = sorted(map(str, self.references))
-        return Contents(container, root, [self.source.path], writer, references=references, read_rates=_read_rates)
+        contents = Contents(container, root, [self.source.path], writer, references=sorted(map(str, self.log.names)))
+        contents.read_rates, contents.read_risks = _read_rates, self._risks
+        return contents
+
+    def _risks(self) -> Iterator[Risk]:
+        yield from self.log.risks()
+        for storage, name in self.unread.items():
+            from nnconvert._formats.parsing.pickle_scan import scan
+
+            yield from within(name, scan(storage))
 
     def _plain_calls(self) -> dict[GlobalName, Callable[..., Any]]:
         by_name: dict[str, Callable[..., Any]] = {
@@ -59,6 +69,7 @@ class Objects:
             "builtins.complex": lambda real, imaginary: complex(real, imaginary),
             "builtins.bytes": self._bytes,
             "builtins.bytearray": self._bytes,
+            "builtins.getattr": self._attribute,
             "_codecs.encode": self._bytes,
             "copyreg._reconstructor": self._reconstruct,
             "copyreg.__newobj__": lambda maker, *args: self._record(maker, args),
@@ -74,18 +85,16 @@ class Objects:
         return {GlobalName(*name.rsplit(".", 1)): call for name, call in by_name.items()}
 
     def name(self, module: str, name: str) -> GlobalName:
-        _limits.IDENTIFIER.check(len(module) + len(name))
-        if not (isinstance(module, str) and isinstance(name, str)):
-            raise TypeError("a name is text")
+        reference = self.log.name(module, name)
         if module.endswith("joblib.numpy_pickle"):
             raise UnreadableError(
                 "this is a joblib dump, which nnconvert does not read. Load it with joblib, and use numpy.savez."
             )
-        reference = GlobalName(_PYTHON2_MODULES.get(module, module), name)
-        self.references[reference] = None
         return reference
 
     def call(self, maker: Any, args: tuple[Any, ...]) -> Any:
+        if self.log.has_loader:
+            self.log.handed_on(args)
         known = self.calls.get(maker) if type(maker) is GlobalName and len(args) <= _MOST_ARGUMENTS else None
         if known is not None and (args or maker not in tensors.VARIABLES) and (value := known(*args)) is not None:
             return value
@@ -95,9 +104,13 @@ class Objects:
         self.budget.spend(2)
         if not isinstance(maker, GlobalName | Record) or type(args) is not tuple:
             raise TypeError("a call takes a callable and a tuple")
+        self.log.called(maker, args)
         return Record(maker, args)
 
     def build(self, target: Any, state: Any) -> Any:
+        self.log.given_state(target)
+        if self.log.has_loader:
+            self.log.handed_on(state)
         if isinstance(target, Tensor):
             return tensors.restore_variable(target, state)
         if isinstance(target, StateDict) and isinstance(state, dict):
@@ -130,6 +143,12 @@ class Objects:
         if isinstance(data, list):  # an array of objects, which is also how numpy.save wraps a dict
             return data if shape else data[0]
         return numpy_values.array(self._bytes(data) if isinstance(data, str) else data, description, shape, is_fortran)
+
+    def _attribute(self, owner: object = None, name: object = None, *_: Any) -> GlobalName | None:
+        """Below protocol 4, this is how a pickle names a class inside another."""
+        if type(owner) is GlobalName and isinstance(name, str):
+            return self.name(owner.module, f"{owner.name}.{name}")
+        return None
 
     def _dill_type(self, name: object) -> GlobalName | None:
         return self.name("builtins", _DILL_TYPES.get(name, name)) if isinstance(name, str) else None
@@ -164,6 +183,8 @@ class Objects:
 
     def _bytes(self, data: str | bytes = b"", encoding: str | None = None) -> bytes:
         """Python 3 spells bytes as Latin-1 text below protocol 3, and Python 2's strings were decoded by us."""
+        if encoding is not None:
+            self.log.encoded(encoding)
         if isinstance(data, bytes):
             return data
         self.budget.spend_bytes(len(data))

@@ -16,6 +16,7 @@ from nnconvert._model.module import Module
 from nnconvert._model.record import GlobalName, Record
 from nnconvert._model.tensor import Tensor
 
+_CODE = "holds TorchScript code, of which loading runs each __setstate__"
 _CLASS = re.compile(r"^class (\w+)\(Module\):\n(?: .*\n?)*+", re.MULTILINE)
 _NAME_LIST = re.compile(r"^  __(parameters|buffers)__ = \[(.*)", re.MULTILINE)
 _CONSTANT = re.compile(r"^  (\w+) : Final\[[^=\n]*= ([\w .,'\"()\[\]+-]{1,80})$", re.MULTILINE)
@@ -31,8 +32,10 @@ class _Class(NamedTuple):
 def read_script(archive: Archive) -> Contents:
     root = _ModuleReader(archive).read(archive.unpickle())
     constants = archive.unpickle("constants")
+    archive.objects.log.doubt(_CODE)
     contents = archive.objects.contents("torchscript", root, archive.writer)
     contents.references = sorted({_demangled(name) for name in contents.references})
+    archive.objects.log.forget("__torch__")  # the classes of that code
     if not any(module.own_tensors() for _, module in root.named_modules()):
         root.buffers = {f"c{index}": value for index, value in enumerate(constants) if isinstance(value, Tensor)}
         if root.buffers:
@@ -117,6 +120,7 @@ def read_script_json(archive: Archive) -> Contents:
     tensors = [_tensor(archive, entry) for entry in model.get("tensors", ())]
     attributes = archive.unpickle("attributes") if "attributes.pkl" in archive.records else ()
     root = _module(model["mainModule"], tensors, attributes, 0)
+    archive.objects.log.doubt(_CODE)
     return archive.objects.contents("torchscript", root, "PyTorch 1.0 to 1.2")
 
 

@@ -1,24 +1,20 @@
-"""The `inspect` command: what a file holds. All beside the weights is given as JSON values of bounded size."""
+"""The `inspect` command: what a file holds."""
 
-import struct
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nnconvert._errors import UnreadableError
 from nnconvert._forward.architectures import Architecture, match_architecture
 from nnconvert._model.address import source_of
 from nnconvert._model.checkpoint import Checkpoint
-from nnconvert._model.dtype import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, STRUCT_CODES
-from nnconvert._model.module import Module, join
-from nnconvert._model.record import GlobalName, Record
+from nnconvert._model.module import join
 from nnconvert._model.tensor import Shape, Tensor, find_ties
-from nnconvert._model.walk import members, step_name
+from nnconvert._ops.inspect.adapter import Adapter, describe_adapter
+from nnconvert._ops.inspect.counts import count_parameters
+from nnconvert._ops.inspect.metadata import describe_metadata
+from nnconvert._ops.inspect.safety import Safety, checkpoint_risks, judge
 from nnconvert._progress import Meter, Progress
-from nnconvert._wording import plural, shape_text
 
 if TYPE_CHECKING:
     from nnconvert._weights.statistics import Statistics
@@ -68,51 +64,67 @@ class Inspection:
     architecture: Architecture | None
     sources: dict[str, str]  # by class; only with `class_source`
     notes: list[str]
+    safety: Safety = field(default_factory=lambda: Safety("unknown", []))
+    adapter: Adapter | None = None
     _keeps_order: bool = True  # for the views
+    _counts: dict[str, int] = field(default_factory=dict)  # likewise: the parameters that each tensor stands for
 
 
 def describe(
     checkpoint: Checkpoint, *, modules: bool, hashes: bool, stats: bool, class_source: bool, progress: Progress | None
 ) -> Inspection:
     """What the public `inspect` returns. That function lives with the page, which it can write too."""
-    tensors = _tensors(checkpoint, hashes, stats, progress)
+    ties = find_ties(checkpoint.tensors)
+    counts = count_parameters(checkpoint, ties)
+    tensors = _tensors(checkpoint, ties, counts.buffers, hashes, stats, progress)
     distinct = [tensor for tensor in tensors if tensor.tied_to is None]
     dtypes: Counter[str] = Counter()
     for tensor in distinct:
         dtypes[tensor.dtype] += tensor.numel
     buffers = sum(tensor.numel for tensor in distinct if tensor.is_buffer)
     stored = {m.class_name: m.source for _, m in checkpoint.named_modules() if m.source} if class_source else {}
-    parameter_counts = {t.name: t.numel for t in distinct if not t.is_buffer}
     return Inspection(
         file=checkpoint.path,
         format=checkpoint.format,
         writer=checkpoint.contents.writer,
-        bytes=sum(file.size for file in map(source_of, checkpoint.contents.files) if file.is_file()),
+        bytes=stored_bytes(checkpoint),
         key=checkpoint.key,
-        parameters=dtypes.total() - buffers,
+        parameters=sum(counts.parameters.values()),
         buffers=buffers,
         dtypes=dict(dtypes.most_common()),
         tensors=tensors,
-        modules=_modules(checkpoint, parameter_counts) if modules else [],
+        modules=_modules(checkpoint, counts.parameters) if modules else [],
         others=checkpoint.others,
         metadata=describe_metadata(checkpoint),
         references=checkpoint.contents.references,
         architecture=match_architecture(checkpoint.tensors),
         sources=stored,
-        notes=checkpoint.contents.notes,
+        notes=[*checkpoint.contents.notes, *counts.notes],
+        safety=judge(checkpoint_risks(checkpoint)),
+        adapter=describe_adapter(checkpoint),
+        _counts=counts.parameters,
         _keeps_order=checkpoint.contents.keeps_order,
     )
 
 
-def _tensors(checkpoint: Checkpoint, hashes: bool, stats: bool, progress: Progress | None) -> list[TensorInfo]:
-    ties = find_ties(checkpoint.tensors)
+def stored_bytes(checkpoint: Checkpoint) -> int:
+    return sum(file.size for file in map(source_of, checkpoint.contents.files) if file.is_file())
+
+
+def _tensors(
+    checkpoint: Checkpoint,
+    ties: dict[str, str],
+    buffers: frozenset[str],
+    hashes: bool,
+    stats: bool,
+    progress: Progress | None,
+) -> list[TensorInfo]:
     digests = _digests({n: t for n, t in checkpoint.tensors.items() if n not in ties}, progress) if hashes else {}
     statistics = {}
     if stats:
         from nnconvert._weights.statistics import measure
 
         statistics = measure(checkpoint.tensors, progress)
-    buffers = checkpoint.buffer_names
     return [
         TensorInfo(
             name,
@@ -159,104 +171,3 @@ def _modules(checkpoint: Checkpoint, parameter_counts: dict[str, int]) -> list[M
         kind, class_name = module.type or None, module.class_name or None
         described.append(ModuleInfo(name, kind, class_name, module.options, total, own, children))
     return described[::-1]
-
-
-# Past these a value is abbreviated, where `_limits` would refuse the file.
-_MOST_DEPTH = 8
-_MOST_MEMBERS = 1_000  # of one dict or list
-_MOST_VALUES = 20_000  # in all, since shared references multiply
-_MOST_CHARACTERS = 10_000  # of one text
-_SHOWN_AS_NUMBERS = (FLOAT64, FLOAT32, FLOAT16, INT64, INT32)
-
-
-def describe_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The header's facts, then what was saved beside the weights."""
-    summary = _Summary()
-    described = {key: summary.of(value) for key, value in checkpoint.contents.metadata.items()}
-    for key, value in [*_beside_the_weights(checkpoint), *checkpoint.contents.training_state.items()]:
-        if len(described) < _MOST_MEMBERS and not _is_model(value):
-            described[key] = summary.of(value)
-    return described
-
-
-def _beside_the_weights(checkpoint: Checkpoint) -> Iterator[tuple[str, object]]:
-    """What branches off on the way from the top of the file to the weights, and what lies among them."""
-    path, goal = "", checkpoint.key or ""
-    entries = _entries(path, checkpoint.contents.root)
-    while path != goal:
-        onward = next((key for key in entries if key != path and f"{goal}.".startswith(f"{key}.")), None)
-        yield from ((key, value) for key, value in entries.items() if key != onward)
-        if onward is None:
-            return
-        path, entries = onward, _entries(onward, entries[onward])
-    yield from ((key, value) for key, value in entries.items() if key in checkpoint.others or not _holds_weights(value))
-
-
-def _entries(path: str, value: object) -> dict[str, object]:
-    return {join(path, step_name(key, n)): member for n, (key, member) in enumerate(members(value).items())}
-
-
-def _holds_weights(value: object) -> bool:
-    return isinstance(value, Tensor) or any(isinstance(member, Tensor) for member in members(value).values())
-
-
-def _is_model(value: object) -> bool:
-    """Another set of weights, which is listed by its key instead."""
-    held = members(value).values()
-    return isinstance(value, Module) or 2 * sum(isinstance(member, Tensor) for member in held) > len(held)
-
-
-class _Summary:
-    def __init__(self) -> None:
-        self._values_left = _MOST_VALUES
-        self._ancestors: list[int] = []
-
-    def of(self, value: object) -> Any:
-        self._values_left -= 1
-        match value:
-            case None | bool() | float():
-                return value
-            case int():
-                return value if value.bit_length() <= 128 else f"<integer of {value.bit_length()} bits>"
-            case str():
-                return value if len(value) <= _MOST_CHARACTERS else f"{value[:_MOST_CHARACTERS]}..."
-            case bytes() | bytearray():
-                return f"<{plural(len(value), 'byte')}>"
-            case GlobalName() | complex():
-                return str(value)
-            case Tensor():
-                return _tensor(value)
-            case Module():
-                return f"<{value.class_name}>"
-            case Record() if value.class_name.startswith("pathlib."):
-                return "/".join(part for part in value.args if isinstance(part, str)).replace("//", "/")
-        return self._container(value)
-
-    def _container(self, value: object) -> Any:
-        held = members(value)
-        if isinstance(value, set | frozenset):
-            held = dict(enumerate(sorted(step_name(member, 0) for member in value)))
-        if "param_groups" in held:
-            held = {"param_groups": [_settings(group) for group in members(held["param_groups"]).values()]}
-        is_too_much = len(held) > min(_MOST_MEMBERS, self._values_left) or len(self._ancestors) == _MOST_DEPTH
-        if id(value) in self._ancestors or is_too_much:
-            return f"<{plural(len(held), 'item')}>"
-        self._ancestors.append(id(value))
-        described = {step_name(key, n): self.of(member) for n, (key, member) in enumerate(held.items())}
-        self._ancestors.pop()
-        if isinstance(value, Record) and not (value.items or value.fields):
-            arguments = ", ".join(map(str, described.values()))[:_MOST_CHARACTERS]
-            return list(described.values()) if value.elements else f"{value.class_name}({arguments})"
-        return described if isinstance(value, dict | Record) else list(described.values())
-
-
-def _settings(group: object) -> dict[object, object]:
-    return {key: value for key, value in members(group).items() if key not in ("params", "param_names")}
-
-
-def _tensor(tensor: Tensor) -> object:
-    """A score or a step is often saved as a tensor of one value."""
-    if tensor.numel == 1 and tensor.storage and tensor.storage.nbytes <= 8 and tensor.dtype in _SHOWN_AS_NUMBERS:
-        with suppress(UnreadableError):
-            return struct.unpack("<" + STRUCT_CODES[tensor.dtype.name], tensor.read())[0]
-    return f"<{tensor.dtype} {shape_text(tensor.shape)}>"

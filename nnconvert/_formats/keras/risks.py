@@ -1,0 +1,51 @@
+"""What Keras would import or run to build a model from its description."""
+
+import builtins
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from nnconvert._model.risks import Risk, unknown_classes
+
+# Keras has other modules, such as `keras.utils`, whose functions fetch and write files.
+_HARMLESS_MODULE = re.compile(
+    r"(tf_|tensorflow\.(python\.)?)?keras(\.(src\.)?(legacy\.)?(activations|constraints|dtype_policies|engine|"
+    r"initializers|layers|losses|metrics|mixed_precision|models|ops|optimizers|quantizers|regularizers|trainers)(\.\w+)*)?"
+)
+_HARMLESS_OPERATOR = re.compile(
+    r"(math|nn|linalg|__operators__)\.\w+|(compat\.v1\.)?(cast|concat|expand_dims|reshape|shape|split|squeeze|transpose)"
+)
+_HOLDS_CODE = {
+    **dict.fromkeys(("Lambda", "__lambda__"), "has a Lambda layer, whose Python code loading would run"),
+    "TorchModuleWrapper": "has a TorchModuleWrapper, whose pickle loading would run",
+    "TFSMLayer": "has a TFSMLayer, which loads a TensorFlow program",
+    "TensorFlowOpLayer": "has a TensorFlowOpLayer, which may be any operator of TensorFlow",
+}
+
+
+def read_risks(*descriptions: Any) -> Iterator[Risk]:
+    """Keras makes an object of each dict with a `class_name`, wherever it stands."""
+    pending = list(descriptions)
+    while pending:
+        value = pending.pop()
+        if isinstance(value, dict):
+            yield from _entry_risks(value) if "class_name" in value else ()
+            pending += value.values()
+        elif isinstance(value, list):
+            pending += value
+
+
+def _entry_risks(entry: dict[str, Any]) -> Iterator[Risk]:
+    kind, module, config = str(entry["class_name"]), entry.get("module"), entry.get("config")
+    name = str(config if kind == "function" else kind)[:200]
+    if kind in _HOLDS_CODE:
+        yield Risk("unknown", _HOLDS_CODE[kind])
+    elif kind in ("TFOpLambda", "SlicingOpLambda"):
+        symbol = str(config.get("function") if isinstance(config, dict) else None)[:200]
+        yield from unknown_classes([] if _HARMLESS_OPERATOR.fullmatch(symbol) else [f"tf.{symbol}"])
+    elif module == "builtins":  # how Keras marks a function that it finds by its name alone
+        yield from unknown_classes([f"builtins.{name}"] if hasattr(builtins, name) else [])
+    elif module is None:  # an .h5 file imports nothing, but a class may be one that the user has to supply
+        yield from unknown_classes([name] if ">" in name or entry.get("registered_name") else [])
+    elif not _HARMLESS_MODULE.fullmatch(str(module)):
+        yield from unknown_classes([f"{str(module)[:200]}.{name}"])
