@@ -25,7 +25,11 @@ def command(
         typer.Option("--output", "-o", metavar="OUT", help="A file or folder. By default, FILE with a new extension."),
     ] = None,
     dtype: Annotated[
-        str | None, typer.Option(metavar="TYPE", help="Cast floats to f32, f16, bf16, f8_e4m3 or f8_e5m2.")
+        str | None,
+        typer.Option(metavar="TYPE", help="Cast floats to f32, f16, bf16, f8_e4m3 or f8_e5m2; ONNX also to int8."),
+    ] = None,
+    metadata: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="Store this, in ONNX or safetensors; repeatable.")
     ] = None,
     force: options.Force = False,
     as_json: options.Json = False,
@@ -54,7 +58,19 @@ def command(
         ),
     ] = None,
     opset: Annotated[
-        int | None, typer.Option(metavar="N", help="Exactly this opset, from 17 up.", rich_help_panel=_ONNX)
+        int | None, typer.Option(metavar="N", help="Exactly this opset, from 11 up.", rich_help_panel=_ONNX)
+    ] = None,
+    simplify: Annotated[
+        bool, typer.Option("--simplify", help="Fold constants and norms, and drop dead nodes.", rich_help_panel=_ONNX)
+    ] = False,
+    keep_io_types: Annotated[
+        bool, typer.Option("--keep-io-types", help="With f16, inputs and outputs stay float32.", rich_help_panel=_ONNX)
+    ] = False,
+    calibrate: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="INPUT", help="Samples, so that int8 takes in the activations; repeatable.", rich_help_panel=_ONNX
+        ),
     ] = None,
     reference: Annotated[
         Path | None,
@@ -107,6 +123,10 @@ def command(
             output_names=output_names or (),
             dynamic=dynamic,
             opset=opset,
+            simplify=simplify,
+            keep_io_types=keep_io_types,
+            calibrate=calibrate or (),
+            metadata=_parse_metadata(metadata or []),
             code=code,
             model=model,
             args=args,
@@ -130,3 +150,11 @@ def command(
         from nnconvert._cli.export_onnx_view import show
 
         show(result)
+
+
+def _parse_metadata(texts: list[str]) -> dict[str, str]:
+    """Each KEY=VALUE, split at its first '=', since a value may hold one."""
+    for text in texts:
+        if "=" not in text or not text.partition("=")[0].strip():
+            raise UsageError(f"--metadata takes KEY=VALUE, such as license=MIT, not {text!r}.")
+    return {key.strip(): value for key, _, value in (text.partition("=") for text in texts)}

@@ -3,7 +3,7 @@
 from nnconvert._cli.terminal import Line, Styled, print_lines, table
 from nnconvert._forward.export import OnnxExport
 from nnconvert._forward.onnx_model import axes_text
-from nnconvert._forward.proof import Proof
+from nnconvert._forward.proof import WORDINGS, Changes, Proof
 from nnconvert._wording import bytes_text, plural, shape_text
 
 
@@ -16,7 +16,19 @@ def show(result: OnnxExport) -> None:
     ]
     rows = [[f"  {value.name}", value.dtype, axes_text(value.shape)] for value in (*result.inputs, *result.outputs)]
     verdict = _verdict(result.proof) if result.proof else [Styled("not verified", "yellow")]
-    print_lines([*lines, *table(rows, "<<<"), *verdict])
+    changes = _changes(result.changes, result.bytes) if result.changes else []
+    print_lines([*lines, *table(rows, "<<<"), *changes, *verdict])
+
+
+def _changes(changes: Changes, size: int) -> list[Line]:
+    nodes = f"{changes.nodes_before:,} to {changes.nodes:,} nodes"
+    sizes = f"{bytes_text(changes.bytes_before)} to {bytes_text(size)} ({size / changes.bytes_before:.0%})"
+    facts = [f"{', '.join(changes.passes)}: {nodes}, {sizes}"]
+    if changes.error:
+        facts.append(f"that moved the outputs by {changes.error:.1e} of their scale, {changes.rms_error:.1e} in rms")
+    if changes.top_agreement is not None:
+        facts.append(f"the top class agrees for {changes.top_agreement:.1%} of {plural(changes.samples, 'sample')}")
+    return list(facts)
 
 
 def _verdict(proof: Proof) -> list[Line]:
@@ -24,5 +36,5 @@ def _verdict(proof: Proof) -> list[Line]:
     found = [f"compared {plural(proof.layers_compared, 'layer')}"] if proof.layers_compared else []
     found += [] if proof.error is None else [f"outputs are within {proof.error:.1e} of their scale"]
     facts = [f"ran {runs or 'it'} on {proof.device}", *(["; ".join(found)] if found else [])]
-    style = "yellow" if proof.level == "shapes" else "bold green"
+    style = "bold green" if proof.level != "shapes" and proof.wording == WORDINGS[proof.level] else "yellow"
     return [*(Styled(fact, "dim") for fact in facts), Styled(proof.wording, style)]

@@ -30,6 +30,7 @@ _SHORTEST_NAME = 16
 def command(
     file: options.File,
     input_shape: options.InputShapes = None,
+    take_output: options.TakeOutputs = None,
     backward: Annotated[bool, typer.Option("--backward", help="Time the backward pass too (PyTorch models).")] = False,
     device: options.Device = "auto",
     runs: Annotated[
@@ -57,6 +58,7 @@ def command(
         result = profile(
             checkpoint,
             input_shapes=input_shape,
+            take_output=take_output or (),
             backward=backward,
             device=device,
             runs=runs,

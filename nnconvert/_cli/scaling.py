@@ -15,6 +15,7 @@ def command(
         bool, typer.Option("--activations", help="Also run the model, and check each layer's output.")
     ] = False,
     input_shapes: options.InputShapes = None,
+    take_output: options.TakeOutputs = None,
     as_json: options.Json = False,
     key: options.Key = None,
     all_tensors: options.All = False,
@@ -41,6 +42,7 @@ def command(
             checkpoint,
             activations=activations,
             input_shapes=input_shapes,
+            take_output=take_output or (),
             code=code,
             model=model,
             args=args,

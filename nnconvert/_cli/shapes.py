@@ -23,6 +23,7 @@ def command(
         Path | None, typer.Argument(metavar="[FILE]", help="A model, to follow shapes through its layers.")
     ] = None,
     input_shapes: options.InputShapes = None,
+    take_output: options.TakeOutputs = None,
     kernel: Annotated[str | None, _layer_option("--kernel", "K", "3, or one for each axis: 3x5.")] = None,
     stride: Annotated[
         str | None, _layer_option("--stride", "S", "Default 1; for pooling in torch or tensorflow, the kernel.")
@@ -60,7 +61,9 @@ def command(
     if padding is not None:
         layer["padding"] = padding if padding.strip()[:1].isalpha() else parse_sizes(padding, "--padding")
     layer |= _given(ceil=ceil or None, op=op, convention=convention, channels=channels, batch=batch, layout=layout)
-    supplied: dict[str, Any] = _given(code=code, model=model, args=args, method=method, trust_code=trust_code or None)
+    supplied: dict[str, Any] = _given(
+        take_output=take_output, code=code, model=model, args=args, method=method, trust_code=trust_code or None
+    )
     if file is None:
         _show_layer(
             layer,

@@ -1,6 +1,6 @@
 """A model as an ONNX file, with proof."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,19 +9,21 @@ from nnconvert._errors import UsageError, blaming
 from nnconvert._formats.write.onnx import data_path, ir_version
 from nnconvert._formats.write.output import staged_folder
 from nnconvert._forward.built_model import ModelOrigin
-from nnconvert._forward.forward import OnnxRequest
+from nnconvert._forward.forward import Forward, OnnxRequest
 from nnconvert._forward.model_code import ModelCode
-from nnconvert._forward.onnx_model import OnnxModel, write
-from nnconvert._forward.proof import Proof
+from nnconvert._forward.onnx_model import OnnxModel, check_fit, count_nodes, temporary_file, write
+from nnconvert._forward.passes import Samples, apply_passes
+from nnconvert._forward.proof import WORDINGS, Changes, Proof
 from nnconvert._forward.resolve import resolve
 from nnconvert._model.checkpoint import Checkpoint
-from nnconvert._model.dtype import BFLOAT16, FLOAT16, FLOAT32, DType
+from nnconvert._model.dtype import BFLOAT16, FLOAT16, FLOAT32, INT8, DType
 from nnconvert._model.graph import Port
 from nnconvert._model.notes import GuessNote
 from nnconvert._progress import Meter, Progress
 
 if TYPE_CHECKING:
     from nnconvert._forward.reference import ReferenceRun
+    from nnconvert._model.arrays import Array
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class OnnxExport:
     notes: list[str]
     model: ModelOrigin | None = None  # where code was searched for it
     fixed_at_guess: bool = False  # the input's size was guessed, and the file takes no other
+    changes: Changes | None = None  # where passes changed the model
 
 
 def export_onnx(
@@ -64,24 +67,15 @@ def export_onnx(
     if checkpoint.match is not None:
         raise UsageError("--match picks tensors, and a graph needs all of its own. Use --module for a part.")
     sources = [*checkpoint.contents.files, *filter(None, [reference])]
+    sources += [Path(given) for given in request.calibrate if isinstance(given, str | Path)]
     with blaming(checkpoint.path), staged_folder(out.parent, force=force, inputs=sources) as stage:
         path = stage.path(out.name)
         recorded = _read_reference(checkpoint, reference, request.dtype) if reference else None
-        if recorded:
-            request = replace(request, inputs=recorded.completing(request.inputs))
-        forward = resolve(checkpoint, code, "export {} --onnx", request.inputs, progress)
-        if request.opset is not None and not forward.onnx_file:
+        for_route = replace(request, inputs=recorded.completing(request.inputs)) if recorded else request
+        forward = resolve(checkpoint, code, "export {} --onnx", for_route.inputs, progress)
+        if request.opset is not None and request.opset != checkpoint.contents.metadata.get("opset"):
             ir_version(request.opset)  # refuses an unknown opset before any long work
-        model = forward.onnx_model(request)
-        write(model, path, Meter(progress, sum(tensor.nbytes for tensor in model.weights.values())).track)
-        if request.verify and not model.proof:
-            from nnconvert._forward.verify import verify
-
-            model = verify(model, path, forward.reference_model, request.device, request.dtype == FLOAT16)
-        if recorded and model.proof:
-            from nnconvert._forward.reference import compare_with_reference
-
-            model = replace(model, proof=compare_with_reference(model, path, recorded, model.proof))
+        model, changes = _write(forward, forward.onnx_model(for_route), path, request, recorded, progress)
         written = [file for file in (path, data_path(path)) if file.exists()]
         if len(written) > 1:
             stage.path(written[1].name)
@@ -90,8 +84,83 @@ def export_onnx(
     inputs, outputs = _values(model.inputs), _values(model.outputs)
     is_fixed = not request.inputs and _is_fixed_at_guess(model)
     return OnnxExport(
-        "onnx", files, size, model.opset, inputs, outputs, model.proof, model.notes, forward.origin, is_fixed
+        "onnx", files, size, model.opset, inputs, outputs, model.proof, model.notes, forward.origin, is_fixed, changes
     )
+
+
+def _write(
+    forward: Forward,
+    model: OnnxModel,
+    path: Path,
+    request: OnnxRequest,
+    recorded: "ReferenceRun | None",
+    progress: Progress | None,
+) -> tuple[OnnxModel, Changes | None]:
+    """The route's model is verified as it is. What the passes make of it is then compared with that one."""
+    samples = _samples(request, recorded)
+    changed = apply_passes(model, forward, request, samples)
+    size = sum(tensor.nbytes for tensor in changed.model.weights.values())
+    write(changed.model, path, Meter(progress, size).track)
+    if not changed.passes:
+        return _with_reference(_verified(forward, model, path, request), path, recorded), None
+    with temporary_file(model) as unchanged:
+        size = sum(file.stat().st_size for file in unchanged.parent.iterdir())
+        changes = Changes(changed.passes, count_nodes(model), count_nodes(changed.model), size)
+        if not request.verify:
+            return changed.model, changes
+        verified = model if forward.is_onnx else _verified(forward, model, unchanged, request)
+    from nnconvert._forward.passes.compare import compare_with_original
+
+    notes = [*verified.notes, *changed.model.notes[len(model.notes) :]]
+    proof = changed.original.proof if forward.is_onnx else _proof_at(verified, request.take_outputs)
+    original = replace(changed.original, proof=proof)
+    if recorded:
+        with temporary_file(original) as unchanged:
+            ran = Proof(WORDINGS["shapes"], [], 0, None, request.device)
+            original = _with_reference(replace(original, proof=proof or ran), unchanged, recorded)
+    changed = changed._replace(model=replace(changed.model, notes=notes), original=original)
+    return compare_with_original(changed, path, changes, samples, request.device)
+
+
+def _verified(forward: Forward, model: OnnxModel, path: Path, request: OnnxRequest) -> OnnxModel:
+    if model.proof or not request.verify:
+        return model
+    from nnconvert._forward.verify import verify
+
+    return verify(model, path, forward.reference_model, request.device)
+
+
+def _with_reference(model: OnnxModel, path: Path, recorded: "ReferenceRun | None") -> OnnxModel:
+    if not recorded or not model.proof:
+        return model
+    from nnconvert._forward.reference import compare_with_reference
+
+    return replace(model, proof=compare_with_reference(model, path, recorded, model.proof))
+
+
+def _proof_at(model: OnnxModel, taken: Sequence[str]) -> Proof | None:
+    """Its proof, as far as that speaks for the values that were taken. Keras shows only a model's outputs."""
+    if not model.proof or model.proof.layers_compared or not model.graph:
+        return model.proof
+    if {port.name for port in model.outputs}.issuperset(taken):
+        return model.proof
+    return replace(model.proof, wording=WORDINGS["shapes"], level="shapes", error=None)
+
+
+def _samples(request: OnnxRequest, recorded: "ReferenceRun | None") -> Samples | None:
+    """Those of --calibrate, and the reference's input."""
+
+    def for_model(model: OnnxModel) -> Iterator[Sequence["Array"]]:
+        from nnconvert._forward.batches import whole_batches
+        from nnconvert._model.arrays import numpy_dtype
+
+        if request.calibrate:
+            yield from whole_batches(request.calibrate, model.sample_ports)
+        if recorded:
+            check_fit(model.inputs, [x.shape for x in recorded.inputs], "the reference")
+            yield [x.astype(numpy_dtype(port.dtype)) for port, x in zip(model.inputs, recorded.inputs, strict=True)]
+
+    return for_model if request.calibrate or recorded else None
 
 
 def _is_fixed_at_guess(model: OnnxModel) -> bool:
@@ -102,8 +171,12 @@ def _is_fixed_at_guess(model: OnnxModel) -> bool:
 
 
 def _check(request: OnnxRequest, reference: Path | None) -> None:
-    if request.dtype not in (None, FLOAT32, FLOAT16):
-        raise UsageError(f"an ONNX export computes in f32 or f16, not {request.dtype}. Give one of those as --dtype.")
+    if request.dtype not in (None, FLOAT32, FLOAT16, INT8):
+        raise UsageError(f"an ONNX export computes in f32 or f16, or int8, not {request.dtype}. Change --dtype.")
+    if request.keep_io_types and request.dtype not in (FLOAT16, INT8):
+        raise UsageError("--keep-io-types serves --dtype f16. Add that flag.")
+    if request.calibrate and request.dtype not in (FLOAT16, INT8):
+        raise UsageError("--calibrate serves --dtype int8 or f16. Add one of them.")
     if reference and not request.verify:
         raise UsageError("--reference and --no-verify exclude each other. Give one of them.")
     if request.verify:

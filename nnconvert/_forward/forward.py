@@ -1,8 +1,8 @@
 """What every route to a model's forward pass offers the commands."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,6 +14,7 @@ from nnconvert._model.tensor import Shape
 
 if TYPE_CHECKING:
     from nnconvert._forward.built_model import ModelOrigin
+    from nnconvert._forward.samples import Input
     from nnconvert._runtime.examples import Examples
     from nnconvert._runtime.runner import Runner
 
@@ -32,6 +33,11 @@ class OnnxRequest:
     dynamic: Dynamic | None = None
     take_outputs: Sequence[str] = ()
     output_names: Sequence[str] = ()
+    keeps_inputs: bool = False  # even those that the taken outputs do not need
+    simplify: bool = False
+    keep_io_types: bool = False
+    calibrate: "Sequence[Input]" = ()
+    metadata: Mapping[str, str] = field(default_factory=dict)
 
 
 class ShapeGraph(NamedTuple):
@@ -47,15 +53,18 @@ class TorchModel(NamedTuple):
 
 class Forward(ABC):
     has_own_sizes = False  # so it cannot be exported again at others
+    is_onnx = False  # so its axes, opset and dtype are changed by passes alone
+    leaves_ports_to_passes = False  # `take_outputs`, and the names and dtypes of inputs and outputs
     onnx_file: Path | None = None  # one that runs as it is
     origin: "ModelOrigin | None" = None  # of a model that code built
 
     @abstractmethod
-    def onnx_model(self, request: OnnxRequest) -> OnnxModel: ...
+    def onnx_model(self, request: OnnxRequest) -> OnnxModel:
+        """In float32, and in the opset nearest to the one asked for. `apply_passes` does the rest."""
 
     @abstractmethod
-    def shape_graph(self, inputs: Sequence[InputSpec] | None) -> ShapeGraph:
-        """The graph that `shapes` follows."""
+    def shape_graph(self, inputs: Sequence[InputSpec] | None, taken: Sequence[str] = ()) -> ShapeGraph:
+        """The graph that `shapes` follows, as far as the outputs `taken` need it."""
 
     def torch_model(self, inputs: Sequence[InputSpec] | None) -> TorchModel | None:
         """The model as torch modules that hooks can watch, if it has such."""

@@ -7,9 +7,9 @@ from nnconvert._errors import UsageError
 from nnconvert._forward.architectures import match_architecture
 from nnconvert._forward.built_model import UserModel
 from nnconvert._forward.forward import Forward, OnnxRequest, ShapeGraph, TorchModel
-from nnconvert._forward.from_onnx import follow_shapes
 from nnconvert._forward.model_code import ModelCode
 from nnconvert._forward.onnx_model import OnnxModel, axes_text
+from nnconvert._forward.onnx_shapes import follow_shapes
 from nnconvert._forward.torch_attempts import Signature, export_with_torch
 from nnconvert._forward.verify import unproved
 from nnconvert._model.checkpoint import Checkpoint
@@ -56,8 +56,9 @@ class CodeForward(Forward):
         doubts = [*self._given.doubts, *examples.doubts, *behaviour.doubts, *([_RANDOM] if behaviour.is_random else [])]
         return unproved(replace(model, notes=[*notes, *model.notes]), doubts)
 
-    def shape_graph(self, inputs: Sequence[InputSpec] | None) -> ShapeGraph:
-        model = self.onnx_model(OnnxRequest(inputs, verify=False, dynamic=None if self.has_own_sizes else "none"))
+    def shape_graph(self, inputs: Sequence[InputSpec] | None, taken: Sequence[str] = ()) -> ShapeGraph:
+        request = OnnxRequest(inputs, verify=False, dynamic=None if self.has_own_sizes else "none", take_outputs=taken)
+        model = self.onnx_model(request)
         graph = follow_shapes(model, [port.shape for port in model.inputs]).graph
         owners = {value: name for name, values in model.layers.items() for value in values}
         for layer in graph.layers:

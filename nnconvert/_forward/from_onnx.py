@@ -6,20 +6,24 @@ from dataclasses import replace
 from onnx import ModelProto
 
 from nnconvert._errors import UnsupportedError, UsageError
-from nnconvert._formats.onnx.proto import declared_port, read_model, with_small_weights
+from nnconvert._formats.onnx.proto import declared_port, read_model
 from nnconvert._forward.forward import Forward, OnnxRequest, ShapeGraph
-from nnconvert._forward.onnx_model import OnnxModel, axes_text, check_fit, fits
+from nnconvert._forward.onnx_model import OnnxModel, check_fit
+from nnconvert._forward.onnx_shapes import follow_shapes, is_fixed, with_ranks
+from nnconvert._forward.passes.outputs import cut_graph
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.graph import Port
-from nnconvert._model.inputs import InputSpec, shapes_in
+from nnconvert._model.inputs import InputSpec, in_order_of, shapes_in
 from nnconvert._model.notes import GuessNote
 from nnconvert._model.tensor import Shape, Tensor
-from nnconvert._wording import listing, shape_text
+from nnconvert._wording import shape_text
 
 _GUESSED_SIZE = 32
 
 
 class OnnxFile(Forward):
+    is_onnx = leaves_ports_to_passes = True
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self.has_own_sizes = all(port["shape"] is not None for port in checkpoint.contents.metadata["inputs"])
@@ -27,23 +31,20 @@ class OnnxFile(Forward):
 
     def onnx_model(self, request: OnnxRequest) -> OnnxModel:
         """The same graph, with its weights gathered in one file."""
-        model, dtype = at_shapes(self._read(), shapes_in(request.inputs)), request.dtype
-        changes = {
-            "--opset": request.opset not in (None, model.opset),
-            "--dtype": dtype and any(t.dtype.kind == "float" and t.dtype != dtype for t in model.weights.values()),
-            "--module": self._checkpoint.part,
-        }
-        for option, is_asked in changes.items():
-            if is_asked:
-                raise UnsupportedError(
-                    f"an ONNX model is repacked as it is, here in opset {model.opset}. Leave out {option}."
-                )
-        return model
+        if self._checkpoint.part:
+            raise UnsupportedError("an ONNX graph has no sub-modules. Leave out --module, and see --take-output.")
+        model = self._read()
+        shapes = _shapes_for(model, request.inputs)
+        if shapes and request.dynamic is not None and len(shapes) == len(model.inputs):  # its pass changes the others
+            shapes = list(map(_with_own_sizes, model.inputs, shapes))
+        return at_shapes(_with_index_ranges(model), shapes)
 
-    def shape_graph(self, inputs: Sequence[InputSpec] | None) -> ShapeGraph:
+    def shape_graph(self, inputs: Sequence[InputSpec] | None, taken: Sequence[str] = ()) -> ShapeGraph:
         if self._checkpoint.part:
             raise UsageError("an ONNX graph has no sub-modules to follow on their own. Leave out --module.")
-        return follow_shapes(self._read(), shapes_in(inputs))
+        model = self._read()
+        graph, lowering = follow_shapes(model, _shapes_for(model, inputs))
+        return ShapeGraph(cut_graph(graph, taken), lowering)
 
     def _read(self) -> OnnxModel:
         return from_proto(*read_model(self._checkpoint), self._checkpoint.contents.metadata["opset"] or 1)
@@ -61,55 +62,40 @@ def at_shapes(model: OnnxModel, shapes: Sequence[Shape] | None) -> OnnxModel:
     notes = model.notes
     if shapes is None:
         shapes = [tuple(_guess(size, axis) for axis, size in enumerate(port.axes)) for port in model.inputs]
-        if not _is_fixed(model):
+        if not is_fixed(model):
             guess = " and ".join(map(shape_text, shapes))
             notes = [*notes, GuessNote(f"guessed the input {guess}; --input-shape sets another.")]
     check_fit(model.inputs, shapes, "--input-shape")
-    ports = zip(_with_ranks(model, shapes), shapes, strict=True)
+    ports = zip(with_ranks(model, shapes), shapes, strict=True)
     return replace(model, inputs=[port._replace(shape=tuple(shape)) for port, shape in ports], notes=notes)
 
 
-def follow_shapes(model: OnnxModel, shapes: Sequence[Shape] | None) -> ShapeGraph:
-    from nnconvert._frontends.input_shape import lower_or_guess
-    from nnconvert._frontends.input_shape.guess import guess_free_axes
-    from nnconvert._frontends.onnx import OnnxLowering
-    from nnconvert._frontends.onnx.inference import LARGEST_VALUE
+def _shapes_for(model: OnnxModel, inputs: Sequence[InputSpec] | None) -> list[Shape] | None:
+    return shapes_in(in_order_of([port.name for port in model.inputs], inputs or ()))
 
+
+def _with_own_sizes(port: Port, shape: Shape) -> Shape:
+    if len(shape) != len(port.axes):
+        return shape
+    return tuple(axis if isinstance(axis, int) else size for axis, size in zip(port.axes, shape, strict=True))
+
+
+def _with_index_ranges(model: OnnxModel) -> OnnxModel:
+    """An input that picks rows of a table, as tokens do, is tried on all of its rows."""
     assert isinstance(model.structure, ModelProto)
-    if not shapes and (unranked := _unranked(model)):
-        raise UsageError(f"the file gives no shape for {listing(unranked)}. Give --input-shape, once for each input.")
-    declared = _with_ranks(model, shapes) if shapes and len(shapes) == len(model.inputs) else model.inputs
-    lowering = OnnxLowering(*with_small_weights(model.structure, model.weights, LARGEST_VALUE), declared)
-    if not shapes and _is_fixed(model):
-        shapes = [port.shape for port in declared]
-    graph = lower_or_guess(lowering, shapes, lambda: guess_free_axes(lowering, declared)) if declared else lowering([])
-    for port in graph.inputs:
-        if not fits(port.axes, port.shape):
-            graph.notes.append(
-                f"The file declares {port.name} as {axes_text(port.axes)}, "
-                f"so a runtime would refuse {shape_text(port.shape)}."
-            )
-    return ShapeGraph(graph, None if _is_fixed(model) else lowering)
-
-
-def _unranked(model: OnnxModel) -> list[str]:
-    """The inputs for which the file does not even say how many axes they have."""
-    assert isinstance(model.structure, ModelProto)
-    ranked = {value.name for value in model.structure.graph.input if value.type.tensor_type.HasField("shape")}
-    return [port.name for port in model.inputs if port.name not in ranked]
-
-
-def _with_ranks(model: OnnxModel, shapes: Sequence[Shape]) -> list[Port]:
-    unranked = _unranked(model)
-    return [
-        port._replace(axes=(None,) * len(shape)) if port.name in unranked else port
-        for port, shape in zip(model.inputs, shapes, strict=True)
+    sources = {port.name: port.name for port in model.inputs}
+    rows: dict[str, int] = {}
+    for node in model.structure.graph.node:
+        if node.op_type in ("Cast", "Identity", "Reshape") and node.input[0] in sources:
+            sources[node.output[0]] = sources[node.input[0]]
+        elif node.op_type == "Gather" and node.input[0] in model.weights and node.input[1] in sources:
+            axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 0)
+            name, count = sources[node.input[1]], model.weights[node.input[0]].shape[axis]
+            rows[name] = min(rows.get(name, count), count)
+    inputs = [
+        port._replace(index_range=(0, rows[port.name] - 1)) if port.name in rows else port for port in model.inputs
     ]
-
-
-def _is_fixed(model: OnnxModel) -> bool:
-    """Whether every size but the batch is."""
-    return all(isinstance(axis, int) for port in model.inputs for axis in port.axes[1:])
+    return replace(model, inputs=inputs)
 
 
 def _guess(size: int | str | None, axis: int) -> int:

@@ -36,6 +36,11 @@ class OnnxModel:
         return self.structure if isinstance(self.structure, Graph) else None
 
     @property
+    def sample_ports(self) -> list[Port]:
+        """The inputs, for a user's samples. Only a direct export knows for sure which indices each takes."""
+        return [port if self.graph else port._replace(index_range=None) for port in self.inputs]
+
+    @property
     def steps(self) -> dict[str, tuple[str, ...]]:
         """The layers; for a model that has none, its nodes."""
         if self.layers or isinstance(self.structure, Graph):
@@ -43,6 +48,11 @@ class OnnxModel:
         from nnconvert._formats.onnx.proto import node_outputs
 
         return node_outputs(self.structure)
+
+
+def count_nodes(model: OnnxModel) -> int:
+    """Those of the main graph."""
+    return len(model.structure.nodes if isinstance(model.structure, Graph) else model.structure.graph.node)
 
 
 def write(model: OnnxModel, path: Path, track: "Track" = iter) -> None:

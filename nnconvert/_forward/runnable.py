@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from nnconvert._forward.forward import Forward, OnnxRequest
 from nnconvert._forward.onnx_model import OnnxModel, extra_outputs, temporary_file
+from nnconvert._forward.passes import apply_passes
 
 
 class Runnable(NamedTuple):
@@ -17,8 +19,9 @@ class Runnable(NamedTuple):
 @contextmanager
 def runnable_onnx(forward: Forward, request: OnnxRequest, *, expose_layers: bool = False) -> Iterator[Runnable]:
     """A file that lasts while it is used. With `expose_layers`, each step's values follow the model's outputs."""
-    model = forward.onnx_model(request)
-    if forward.onnx_file and not expose_layers:
+    changed = apply_passes(forward.onnx_model(request), forward, replace(request, keeps_inputs=True))
+    model = changed.model
+    if forward.onnx_file and not changed.passes and not expose_layers:
         yield Runnable(forward.onnx_file, model)
         return
     with temporary_file(model) as path:

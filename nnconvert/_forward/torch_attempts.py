@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from nnconvert._errors import MismatchError, NnconvertError, UnsupportedError
 from nnconvert._formats.onnx.proto import take_weights
+from nnconvert._formats.write.onnx import ir_version
 from nnconvert._forward.forward import DEFAULT_OPSET, OnnxRequest
 from nnconvert._forward.from_onnx import from_proto
 from nnconvert._forward.onnx_model import OnnxModel, temporary_file
 from nnconvert._forward.verify import verify
-from nnconvert._model.dtype import FLOAT16
 from nnconvert._model.inputs import BATCH
 from nnconvert._model.notes import FixedSizeNote
 from nnconvert._runtime import captured_graph
@@ -25,6 +25,8 @@ from nnconvert._runtime.runner import torch_runner
 from nnconvert._runtime.torch_export import Exporter, capture, exporters_for
 from nnconvert._runtime.trusted import FlatProgram
 from nnconvert._wording import listing
+
+_LOWEST_OPSET = 18  # that torch.export writes itself; a pass goes further down
 
 
 class Signature(NamedTuple):
@@ -114,7 +116,7 @@ class _Search:
 
     def _attempt(self, exporter: Exporter, axes: list[Axis]) -> _Attempt:
         examples, request, probe = self._examples, self._request, self._probe
-        opset, is_half = request.opset or DEFAULT_OPSET, request.dtype == FLOAT16
+        opset = max(request.opset or DEFAULT_OPSET, _LOWEST_OPSET)
         grown = [axis for axis in axes if examples.ports[axis.places[0][0]].shape[axis.places[0][1]] == 1]
         shapes = probe.shapes({place: axis.sizes[0] for axis in grown for place in axis.places})  # 1 is special
         free = [place for axis in axes for place in axis.places]
@@ -131,7 +133,8 @@ class _Search:
             for n, (port, name) in enumerate(zip(examples.ports, self._signature.inputs, strict=True))
         ]
         outputs = dict(zip(self._signature.outputs, probe.output_axes(axes), strict=True))
-        proto, layers = captured_graph.finish(captured, ports, outputs, is_half)
+        proto, layers = captured_graph.finish(captured, ports, outputs)
+        proto.ir_version = ir_version(opset)
         model = from_proto(proto, take_weights(proto), opset)
         inputs = [port._replace(dtype=own.dtype) for port, own in zip(ports, model.inputs, strict=True)]
         model = replace(model, inputs=inputs, layers=layers)
@@ -143,4 +146,4 @@ class _Search:
         runner = None if self._behaviour.is_random else torch_runner(self._examples.call)
         model = replace(model, trial_shapes=trials)
         with temporary_file(model) as path:
-            return verify(model, path, lambda: runner, self._request.device, self._request.dtype == FLOAT16)
+            return verify(model, path, lambda: runner, self._request.device)

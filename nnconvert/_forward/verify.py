@@ -21,7 +21,7 @@ from nnconvert._wording import listing, shape_text
 
 _LARGEST_PROVED_ERROR = 0.05  # of the outputs' scale
 _OTHER_SEEDS = (2, 3, 4, 5)  # a few, since two labels may be drawn alike
-_ADVICE = "Try another --input-shape or --opset. With --no-verify, export writes it untried."
+ADVICE = "Try another --input-shape or --opset. With --no-verify, export writes it untried."
 
 
 def verify(
@@ -35,11 +35,11 @@ def verify(
     try:
         with ThreadPoolExecutor(1) as background:
             loading = background.submit(OrtSessions, path, model, device)
-            choosing = background.submit(lambda: _telling_spread(model, loading.result(), tolerance))
+            choosing = background.submit(lambda: telling_spread(model, loading.result().outputs, tolerance))
             runner, sessions = _runner(against, notes), loading.result()
             spread, doubt = choosing.result()
             if runner and runner.call is None and model.layers:  # it shows only its outputs
-                spread, doubt = _telling_spread(replace(model, layers={}), sessions, tolerance)
+                spread, doubt = telling_spread(replace(model, layers={}), sessions.outputs, tolerance)
             trials = [
                 Trial(inputs, background.submit(sessions.run, inputs))
                 for shapes in model.trial_shapes or trial_shapes(model.inputs)
@@ -52,7 +52,7 @@ def verify(
                 return unproved(replace(model, proof=proof, notes=notes), [doubt])
             proof = proof or _by_shapes(model, trials, sessions.device, notes)
     except UnsupportedError as error:
-        raise UnsupportedError(f"{error.args[0]}\n{_ADVICE}") from error
+        raise UnsupportedError(f"{error.args[0]}\n{ADVICE}") from error
     return replace(model, proof=proof, notes=notes)
 
 
@@ -64,14 +64,16 @@ def unproved(model: OnnxModel, doubts: Sequence[str]) -> OnnxModel:
     return replace(model, proof=proof, notes=[*model.notes, *(f"not proved: {doubt}." for doubt in doubts)])
 
 
-def _telling_spread(model: OnnxModel, sessions: OrtSessions, tolerance: Tolerance) -> tuple[Spread, str | None]:
+def telling_spread(
+    model: OnnxModel, run: Callable[[Sequence[Array]], list[Array]], tolerance: Tolerance
+) -> tuple[Spread, str | None]:
     """Random values at which a comparison could fail; or if there are none, why not."""
     # Where no layers are compared, a constant would pass for outputs that move by less than the tolerance.
     least = 0.0 if model.layers else tolerance.output
     doubts = []
     for spread in SPREADS:
-        first = sessions.outputs(random_inputs(model.inputs, spread=spread))
-        others = (sessions.outputs(random_inputs(model.inputs, None, seed, spread)) for seed in _OTHER_SEEDS)
+        first = run(random_inputs(model.inputs, spread=spread))
+        others = (run(random_inputs(model.inputs, None, seed, spread)) for seed in _OTHER_SEEDS)
         if empty := [port.name for port, array in zip(model.outputs, first, strict=True) if not array.size]:
             doubts.append(f"on random input {listing(empty, 3)} came out empty, so there was nothing to compare")
         elif not any(worst(other, first).relative > least for other in others):

@@ -1,6 +1,6 @@
 """From a stored module tree to a graph of ONNX operators. It reads no weights, and imports neither numpy nor onnx."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from importlib import import_module
 from typing import Protocol, cast
 
@@ -36,8 +36,18 @@ class Frontend(Protocol):
     def lower_module(self, walk: Walk, module: Module, data: Data) -> Data: ...
 
 
-def lower(checkpoint: Checkpoint, input_shapes: Sequence[Shape], *, opset: int = 20, dtype: DType = FLOAT32) -> Graph:
-    """Raises NeedsCodeError before it looks at the shapes, and ShapeError where they do not fit."""
+def lower(
+    checkpoint: Checkpoint,
+    input_shapes: Sequence[Shape],
+    *,
+    opset: int = 20,
+    dtype: DType = FLOAT32,
+    fixed: Collection[tuple[int, int]] = (),
+) -> Graph:
+    """Raises NeedsCodeError before it looks at the shapes, and ShapeError where they do not fit.
+
+    `fixed` are axes that are to take no other size, each an input and one of its axes.
+    """
     root = checkpoint.module
     with blaming(checkpoint.path):
         check_supported(root)
@@ -48,7 +58,9 @@ def lower(checkpoint: Checkpoint, input_shapes: Sequence[Shape], *, opset: int =
         outputs = walk.values(walk.run("", root, inputs[0] if len(inputs) == 1 else inputs))
         if not outputs:
             raise b.unsupported("it gives no output")
-        return assemble(b, outputs, walk.runs)
+        if fixed:
+            b.pin(*(inputs[index].shape[axis] for index, axis in fixed))
+        return assemble(b, outputs, walk.runs, walk.containers)
 
 
 def _add_inputs(b: Builder, declared: Sequence[DeclaredInput], shapes: Sequence[Shape]) -> tuple[Value, ...]:

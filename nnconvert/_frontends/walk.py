@@ -60,6 +60,7 @@ class Walk:
         self.memory = Memory(b)
         self.outputs = Outputs(b, self.memory)
         self.runs: list[PendingLayer] = []
+        self.containers: dict[str, tuple[Value, ...]] = {}  # what each gave
         self.strided: set[Value] = set()  # Torch7's views that are not contiguous
         self.pooled: dict[Module, Value] = {}  # the input of each of its max poolings, for their unpoolings
         self._lower_module = lower_module
@@ -77,6 +78,8 @@ class Walk:
         result = self.memory.current(self._lower_module(self, module, data))
         if self._visits == visits and len(self.runs) == recorded:
             self.record(data, result)
+        else:
+            self.containers[self.b.place.name] = self.values(result)
         self.b.place = outer
         self._depth -= 1
         return result

@@ -1,6 +1,6 @@
 """Turns what a Builder collected into a Graph, now that it is known which input axes stayed free."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from nnconvert._layers.builder import Builder, Place
@@ -20,7 +20,12 @@ class PendingLayer(NamedTuple):
     window: Window | None
 
 
-def assemble(b: Builder, outputs: Sequence[Value], runs: Sequence[PendingLayer]) -> Graph:
+def assemble(
+    b: Builder,
+    outputs: Sequence[Value],
+    runs: Sequence[PendingLayer],
+    containers: Mapping[str, Sequence[Value]] | None = None,
+) -> Graph:
     is_named = len(b.output_names) == len(outputs)
     output_names = b.output_names if is_named else [f"output{index}" for index in range(len(outputs))]
     names = _name_outputs(b, outputs, output_names)
@@ -44,10 +49,11 @@ def assemble(b: Builder, outputs: Sequence[Value], runs: Sequence[PendingLayer])
     results = list(map(port, outputs, output_names))
     nodes = [_renamed(node, names) for node in _fold_fixed_sizes(b)]
     needed = {port.name for ports in (results, *(layer.outputs for layer in layers)) for port in ports}
-    nodes = _needed_nodes(nodes, needed)
+    nodes = needed_nodes(nodes, needed)
     constants = {name: tensor for name, tensor in b.constants.items() if name in needed}
     shapes = {names.get(name, name): shape for name, shape in b.shapes.items()}
-    return Graph(b.opset, [port(value) for value in b.inputs], results, nodes, constants, layers, b.notes, shapes)
+    given = {name: tuple(names.get(v.name, v.name) for v in values) for name, values in (containers or {}).items()}
+    return Graph(b.opset, list(map(port, b.inputs)), results, nodes, constants, layers, b.notes, shapes, given)
 
 
 def _name_outputs(b: Builder, outputs: Sequence[Value], output_names: Sequence[str]) -> dict[str, str]:
@@ -85,7 +91,7 @@ def _renamed(node: Node, names: dict[str, str]) -> Node:
     return node._replace(inputs=rename(node.inputs), outputs=rename(node.outputs))
 
 
-def _needed_nodes(nodes: list[Node], needed: set[str]) -> list[Node]:
+def needed_nodes(nodes: list[Node], needed: set[str]) -> list[Node]:
     """The nodes that `needed` values come from. All that they read is added to `needed`."""
     kept = []
     for node in reversed(nodes):

@@ -65,3 +65,4 @@ class Graph:
     layers: list[Layer]
     notes: list[str] = field(default_factory=list)  # sizes that the file fixes, shapes that were guessed
     shapes: dict[str, Shape] = field(default_factory=dict)  # of every value, at the size that it was built for
+    containers: dict[str, tuple[str, ...]] = field(default_factory=dict)  # the values that each gives

@@ -69,6 +69,13 @@ def parse_names(given: TypedNames) -> list[str]:
     return [str(name).strip() for name in ([given] if isinstance(given, str | int) else given)]
 
 
+def in_order_of(names: Sequence[str], inputs: Sequence[InputSpec]) -> list[InputSpec]:
+    """One that bears the name of a model's input is for that input. The others fill the places left, in order."""
+    named = {spec.name: spec for spec in inputs if spec.name in names}
+    others = iter([spec for spec in inputs if spec.name not in named])
+    return [named.get(name) or next(others) for name in names] if len(inputs) == len(names) else list(inputs)
+
+
 def shapes_in(inputs: Sequence[InputSpec] | None) -> list[Shape] | None:
     return [spec.shape for spec in inputs] if inputs else None
 

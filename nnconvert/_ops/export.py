@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from nnconvert._errors import UsageError, blaming
 from nnconvert._formats.open import Model, PathLike, as_checkpoint
 from nnconvert._formats.write.paths import fills_folder, output_path, target_format
-from nnconvert._model.dtype import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT16, FLOAT32, DType
+from nnconvert._model.dtype import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT16, FLOAT32, INT8, DType
 from nnconvert._model.inputs import TypedNames, TypedShapes, parse_dynamic, parse_inputs, parse_names
 from nnconvert._progress import Progress
 from nnconvert._weights.export import WeightExport, WeightOptions, export_weights
@@ -17,6 +17,7 @@ from nnconvert._weights.rename import rename_weights
 
 if TYPE_CHECKING:
     from nnconvert._forward.export import OnnxExport
+    from nnconvert._forward.samples import Input
 
 _DTYPES = {"f32": FLOAT32, "f16": FLOAT16, "bf16": BFLOAT16, "f8_e4m3": FLOAT8_E4M3, "f8_e5m2": FLOAT8_E5M2}
 _SIZE_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
@@ -34,11 +35,15 @@ def export(
     rename: Mapping[str, str] | None = None,
     tied: str = "all",
     max_shard_size: int | str | None = None,
+    metadata: Mapping[str, str] | None = None,
     input_shapes: TypedShapes | None = None,
     dynamic: str | Sequence[int] | None = None,
     take_output: TypedNames = (),
     output_names: str | Sequence[str] = (),
     opset: int | None = None,
+    simplify: bool = False,
+    keep_io_types: bool = False,
+    calibrate: "Input | Sequence[Input]" = (),
     code: PathLike | None = None,
     model: str | None = None,
     args: str | dict[str, Any] | list[Any] | None = None,
@@ -61,12 +66,16 @@ def export(
         "tied": tied != "all",
         "max-shard-size": max_shard_size,
     }
+    samples: list[Any] = list(calibrate) if isinstance(calibrate, list | tuple) else [calibrate]
     for_onnx = {
         "input-shape": input_shapes,
         "dynamic": dynamic,
         "take-output": parse_names(take_output),
         "output-names": output_names,
         "opset": opset,
+        "simplify": simplify,
+        "keep-io-types": keep_io_types,
+        "calibrate": samples,
         "code": code,
         "model": model,
         "args": args,
@@ -76,19 +85,22 @@ def export(
     for option, value in (for_weights if to == "onnx" else for_onnx).items():
         if value:
             raise UsageError(f"--{option} does not apply to --{to}. Leave it out.")
+    if metadata and to not in ("onnx", "safetensors"):
+        raise UsageError(f"--metadata applies to --onnx and --safetensors, and not to --{to}. Leave it out.")
     if tied not in ("all", "first"):
         raise UsageError(f"--tied takes all or first, not {tied!r}.")
     if max_shard_size and to == "npz":
         raise UsageError("npz has no shards. Use --safetensors, or leave --max-shard-size out.")
     shard_bytes = None if max_shard_size is None else _parse_bytes(str(max_shard_size))
-    target_dtype = None if dtype is None else _parse_dtype(dtype)
+    target_dtype = None if dtype is None else _parse_dtype(dtype, to)
+    entries = {str(key): str(value) for key, value in (metadata or {}).items()}
     checkpoint = as_checkpoint(source)
     path = output_path(checkpoint, out, to, shard_bytes is not None)
 
     with blaming(checkpoint.path):
         prefixes = [strip_prefix] if isinstance(strip_prefix, str) else strip_prefix
         if to != "onnx":
-            weights = WeightOptions(target_dtype, prefixes, rename or {}, tied == "first", shard_bytes)
+            weights = WeightOptions(target_dtype, prefixes, rename or {}, tied == "first", shard_bytes, entries)
             is_whole = fills_folder(checkpoint, out, shard_bytes is not None)
             return export_weights(checkpoint, path, to, weights, force=force, progress=progress, fills_folder=is_whole)
         from nnconvert._forward.export import export_onnx
@@ -107,6 +119,10 @@ def export(
             dynamic=parse_dynamic(dynamic),
             take_outputs=parse_names(take_output),
             output_names=_parse_output_names(output_names),
+            simplify=simplify,
+            keep_io_types=keep_io_types,
+            calibrate=samples,
+            metadata=entries,
         )
         supplied = ModelCode(model, args, trust_code, code, method)
         recorded = None if reference is None else Path(reference)
@@ -121,11 +137,13 @@ def _parse_output_names(given: str | Sequence[str]) -> list[str]:
     return names
 
 
-def _parse_dtype(text: str) -> DType:
+def _parse_dtype(text: str, to: str) -> DType:
     """Also as torch and most training scripts spell it: float16, fp16."""
     name = re.sub(r"^(torch\.)?(b?)(float|fp)", r"\2f", text.strip().lower()).replace("-", "_").removesuffix("fn")
+    if to == "onnx" and name.removeprefix("torch.") in ("int8", "i8", "qint8"):
+        return INT8
     if name not in _DTYPES:
-        raise UsageError(f"--dtype takes {', '.join(_DTYPES)}, not {text!r}.")
+        raise UsageError(f"--dtype takes {', '.join(_DTYPES)}, or int8 with --onnx, not {text!r}.")
     return _DTYPES[name]
 
 

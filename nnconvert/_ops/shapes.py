@@ -16,7 +16,7 @@ from nnconvert._layers.receptive_field import trace
 from nnconvert._layers.receptive_field.operators import TracedAxis
 from nnconvert._layers.window import Pads
 from nnconvert._model.graph import Layer
-from nnconvert._model.inputs import TypedShapes, parse_inputs, shapes_in
+from nnconvert._model.inputs import TypedNames, TypedShapes, parse_inputs, parse_names, shapes_in
 from nnconvert._model.tensor import Shape
 from nnconvert._wording import shape_text
 
@@ -53,6 +53,7 @@ def shapes(
     source: Model,
     *,
     input_shapes: TypedShapes | None = None,
+    take_output: TypedNames = (),
     code: PathLike | None = None,
     model: str | None = None,
     args: str | dict[str, Any] | list[Any] | None = None,
@@ -68,7 +69,7 @@ def shapes(
     _check_sizes(shapes_in(typed) or [])
     with blaming(checkpoint.path):
         forward = resolve(checkpoint, ModelCode(model, args, trust_code, code, method), "shapes {}", typed)
-        graph, lowering = forward.shape_graph(typed)
+        graph, lowering = forward.shape_graph(typed, parse_names(take_output))
         fitting = fitting_sizes(lowering, graph) if lowering else []
     spatial, tracks = trace(graph)
     counted: set[Hashable] = set()

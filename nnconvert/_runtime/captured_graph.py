@@ -9,7 +9,6 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from nnconvert._model.graph import Port
 from nnconvert._runtime.dynamic_axes import Place
-from nnconvert._runtime.foreign_code import guarded
 from nnconvert._runtime.torch_export import Capture
 
 Axes = tuple[int | str | None, ...]
@@ -27,7 +26,7 @@ def is_free(capture: Capture, place: Place) -> bool:
     return shape is not None and not isinstance(shape[place[1]], int) and lowest != highest
 
 
-def finish(capture: Capture, inputs: Sequence[Port], outputs: Mapping[str, Axes], half: bool) -> Exported:
+def finish(capture: Capture, inputs: Sequence[Port], outputs: Mapping[str, Axes]) -> Exported:
     """`outputs` has each output's name, and its axes as they were seen in torch."""
     model, graph = capture.model, capture.model.graph
     taps = {
@@ -42,8 +41,7 @@ def finish(capture: Capture, inputs: Sequence[Port], outputs: Mapping[str, Axes]
     _name_ports(graph, [port.name for port in inputs], outputs)
     computed = {value for node in graph for value in node.outputs}
     layers = {name: tuple(str(v.name) for v in taps[name]) for name in capture.taps if computed.issuperset(taps[name])}
-    proto = onnx_ir.serde.serialize_model(model)
-    return Exported(_in_float16(proto) if half else proto, layers)
+    return Exported(onnx_ir.serde.serialize_model(model), layers)
 
 
 def _original(value: onnx_ir.Value) -> onnx_ir.Value:
@@ -98,13 +96,3 @@ def _name_ports(graph: onnx_ir.Graph, inputs: Sequence[str], outputs: Mapping[st
         # A size that never changed may still follow from the values, as the number of boxes does.
         axes = [None if isinstance(axis, int) and axis != own else axis for axis, own in zip(seen, stated, strict=True)]
         value.shape = onnx_ir.Shape(axes)
-
-
-def _in_float16(proto: onnx.ModelProto) -> onnx.ModelProto:
-    """Converting the graph, not the module, leaves the float32 model to compare with."""
-    from onnxruntime.transformers.float16 import convert_float_to_float16
-
-    with guarded("converting to float16", "Leave out --dtype."):
-        model = onnx_ir.from_proto(convert_float_to_float16(proto))
-        model.graph.sort()  # it appends its casts at the end
-    return onnx_ir.serde.serialize_model(model)

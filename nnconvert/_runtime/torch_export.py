@@ -1,12 +1,7 @@
 """ONNX through torch's own exporters, for a forward pass that is code."""
 
-import io
-import logging
-import os
-import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +16,7 @@ from nnconvert._errors import UnsupportedError
 from nnconvert._runtime.call import Call, flatten, watching
 from nnconvert._runtime.dynamic_axes import Place
 from nnconvert._runtime.foreign_code import guarded
+from nnconvert._runtime.quiet import quiet
 from nnconvert._runtime.trusted import FlatProgram
 
 
@@ -49,7 +45,7 @@ def capture(
 ) -> Capture:
     """The graph of a copy of the model that has never run. `free` are the axes that should vary."""
     call = call.fresh()
-    with _quiet(), guarded("exporting with torch"), torch.no_grad():
+    with quiet(), guarded("exporting with torch"), torch.no_grad():
         found = exporter(call, inputs, free, opset)
     if found.model.opset_imports[""] != opset:  # torch only logs this
         raise UnsupportedError(
@@ -147,22 +143,3 @@ def _convert(model: Any, inputs: tuple[torch.Tensor, ...], opset: int, **options
         if (sizes := ranges.get(str(symbol)))
     }
     return Capture(program.model, {}, bounds)
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporters talk through logging, through print, and from C++ straight to the descriptors."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    level, saved = logging.root.manager.disable, {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
-    logging.disable()
-    try:
-        with Path(os.devnull).open("wb") as nowhere, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            for descriptor in saved:
-                os.dup2(nowhere.fileno(), descriptor)
-            yield
-    finally:
-        logging.disable(level)
-        for descriptor, copy in saved.items():
-            os.dup2(copy, descriptor)
-            os.close(copy)

@@ -29,6 +29,7 @@ class WeightOptions:
     rename: Mapping[str, str] = field(default_factory=dict)
     first_tied_only: bool = False
     max_shard_bytes: int | None = None
+    metadata: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ def export_weights(
         )
         for name, shard in plan.items():
             if shard is not None:
-                write_weights(stage.path(name), to, shard, checkpoint, versions, meter.track)
+                write_weights(stage.path(name), to, shard, checkpoint, versions, meter.track, options.metadata)
     if overflows:
         notes.append(f"{overflows.note(str(options.dtype))}; bf16 holds more")
     files = [out.parent / name for name in plan]
@@ -86,13 +87,20 @@ def export_weights(
 
 
 def write_weights(
-    path: Path, to: str, tensors: Tensors, origin: Checkpoint, versions: Mapping[str, int], track: Track
+    path: Path,
+    to: str,
+    tensors: Tensors,
+    origin: Checkpoint,
+    versions: Mapping[str, int],
+    track: Track,
+    metadata: Mapping[str, str] | None = None,
 ) -> None:
-    """From one safetensors file to another, the metadata is kept."""
+    """From one safetensors file to another, the metadata is kept. `metadata` wins over it."""
     if to == "safetensors":
         from nnconvert._formats.write.safetensors import write_safetensors
 
-        write_safetensors(path, tensors, origin.contents.portable_metadata, track)
+        entries = {**origin.contents.portable_metadata, "format": "pt", **(metadata or {})}
+        write_safetensors(path, tensors, entries, track)
     elif to == "pth":
         from nnconvert._formats.write.pth import write_pth
 

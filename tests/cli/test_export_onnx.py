@@ -168,14 +168,13 @@ def test_random_models_raise_no_false_alarm(export, dtype):
             assert done.out.splitlines()[-1] == "matches PyTorch", (seed, done.err)
 
 
-def test_float16_overflow_names_the_layer(export, tmp_path):
+def test_float16_keeps_the_layer_that_would_overflow(export, tmp_path):
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Tanh())
     for layer in model[:2]:
         layer.weight.data *= 3000
     done = export(model, "--dtype", "f16")
-    assert done.code == 1
-    assert "layer 1 (Linear) gives infinity" in done.err
-    assert "leave out --dtype" in done.err
+    assert done.out.splitlines()[-1] == "matches PyTorch"
+    assert "kept 2 nodes in float32 (Gemm, Tanh)" in done.err
 
 
 def test_without_a_witness_only_shapes_are_claimed_until_a_reference_is_given(cli):
@@ -204,7 +203,7 @@ def test_a_reference_that_does_not_fit(cli, tmp_path, change, code, message):
 
 
 @pytest.mark.parametrize(
-    "arguments", ["--opset 13", "--dtype bf16", "--args {}", "--input-shape -1,3,8,8", "--no-verify --reference x.npz"]
+    "arguments", ["--opset 10", "--dtype bf16", "--args {}", "--input-shape -1,3,8,8", "--no-verify --reference x.npz"]
 )
 def test_options_that_cannot_be_met_are_refused(export, tmp_path, arguments):
     done = export(small(), *arguments.split())
@@ -235,7 +234,7 @@ def test_repacking_gathers_a_branchs_external_data_and_drops_stack_traces(cli, t
     model.graph.node[0].metadata_props.add(key="pkg.torch.onnx.stack_trace", value="/home/someone/net.py")
     onnx.save(model, tmp_path / "in.onnx", save_as_external_data=True, location="side", size_threshold=0)
     assert cli("export", "in.onnx", "-o", "out.onnx").code == 0
-    assert cli("export", "in.onnx", "-o", "new.onnx", "--opset", "20").code == 2
+    assert cli("export", "in.onnx", "-o", "new.onnx", "--opset", "20").code == 0
     (tmp_path / "side").unlink()
     assert b"someone" not in (tmp_path / "out.onnx").read_bytes()
     assert Session(tmp_path / "out.onnx").run([np.array(True)])[0].tolist() == [1, 2]

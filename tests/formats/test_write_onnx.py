@@ -39,8 +39,8 @@ def test_each_opset_gets_its_oldest_ir_version_and_runs(tmp_path, opset):
 
 
 def test_an_unknown_opset_is_refused(tmp_path):
-    with pytest.raises(UnsupportedError, match="opset 13"):
-        writer.write_onnx(tmp_path / "m.onnx", graph(13))
+    with pytest.raises(UnsupportedError, match="opset 10"):
+        writer.write_onnx(tmp_path / "m.onnx", graph(10))
 
 
 @pytest.mark.parametrize("value", [-3, 1 << 62, 0.25, "edge", [1, -2], [0.5, 2.0], ["Tanh", "Relu"], float("-inf")])

@@ -64,8 +64,11 @@ def read_proto(path: Path, tensors: Mapping[str, Tensor]) -> tuple[onnx.ModelPro
 
 def take_weights(model: onnx.ModelProto) -> dict[str, Tensor]:
     """Moves the initializers out of `model`, which protobuf could not serialise from 2 GiB on."""
-    weights = {tensor.name: from_array(numpy_helper.to_array(tensor)) for tensor in model.graph.initializer}
-    model.graph.ClearField("initializer")
+    stored = model.graph.initializer
+    weights = {t.name: from_array(numpy_helper.to_array(t)) for t in stored if t.data_type in BY_ONNX}
+    for position in reversed(range(len(stored))):  # strings and 4-bit numbers stay
+        if stored[position].name in weights:
+            del stored[position]
     return weights
 
 

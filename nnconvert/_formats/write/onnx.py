@@ -18,7 +18,8 @@ from nnconvert._model.source import Source
 from nnconvert._model.tensor import Tensor
 
 # The oldest IR version that knows each opset, so that the oldest possible runtime takes the file.
-IR_VERSIONS = {17: 8, 18: 8, 19: 9, 20: 9, 21: 10, 22: 10, 23: 11, 24: 12, 25: 13, 26: 13, 27: 13, 28: 14}
+IR_VERSIONS = {11: 6, 12: 7, 13: 7, 14: 7, 15: 8, 16: 8, 17: 8, 18: 8}
+IR_VERSIONS |= {19: 9, 20: 9, 21: 10, 22: 10, 23: 11, 24: 12, 25: 13, 26: 13, 27: 13, 28: 14}
 # A protobuf message must stay below 2 GiB. The margin leaves room for `expose`.
 INLINE_LIMIT = (2 << 30) - (16 << 20)
 # External tensors start on a page, so that they can be mapped. Smaller ones stay inline, for shape inference.
@@ -30,6 +31,19 @@ _ATTRIBUTES = {float: ((2, 1), (7, 6)), int: ((3, 2), (8, 7)), str: ((4, 3), (9,
 
 def write_onnx(path: Path, graph: Graph, track: Track = iter) -> None:
     """The same graph gives the same bytes. From `INLINE_LIMIT` on, the weights go to `data_path(path)`."""
+    needed = _needed_values(graph)
+    constants = {name: tensor for name, tensor in graph.constants.items() if name in needed}
+    write_with_weights(path, *_serialised(graph), constants, track)
+
+
+def without_weights(graph: Graph) -> bytes:
+    """The ModelProto that `write_onnx` would write, but for its initializers."""
+    model, structure = _serialised(graph)
+    return model + _field(pb.Model.GRAPH, structure)
+
+
+def _serialised(graph: Graph) -> tuple[bytes, bytes]:
+    """The model without its graph, and the graph without its weights."""
     model = _field(pb.Model.IR_VERSION, ir_version(graph.opset))
     model += _field(pb.Model.PRODUCER, "nnconvert") + _field(pb.Model.PRODUCER_VERSION, __version__)
     model += _field(pb.Model.OPSETS, _field(pb.Opset.DOMAIN, "") + _field(pb.Opset.VERSION, graph.opset))
@@ -37,8 +51,7 @@ def write_onnx(path: Path, graph: Graph, track: Track = iter) -> None:
     structure = _nodes(graph, lambda node: not needed.isdisjoint(node.outputs)) + _field(pb.Graph.NAME, "model")
     structure += _fields(pb.Graph.INPUTS, map(_port, graph.inputs))
     structure += _fields(pb.Graph.OUTPUTS, map(_port, graph.outputs))
-    constants = {name: tensor for name, tensor in graph.constants.items() if name in needed}
-    write_with_weights(path, model, structure, constants, track)
+    return model, structure
 
 
 def unwritten_nodes(graph: Graph) -> bytes:

@@ -15,7 +15,7 @@ from nnconvert._model.tensor import Tensor
 def write_safetensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str], track: Track) -> None:
     # Widest first keeps every tensor aligned with no padding; within a width, the model's order stays.
     ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
-    header = _header(ordered, {**metadata, "format": "pt"})
+    header = _header(ordered, {"format": "pt", **metadata})
     with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         write_tensors(file, ordered, track)

@@ -52,13 +52,19 @@ def known_tensor(tensor: TensorProto) -> Known:
 
 
 def known_constant(proto: NodeProto) -> Known:
+    if tensor := constant_tensor(proto):
+        return known_tensor(tensor)
+    sparse = proto.attribute[0].sparse_tensor
+    return Known(sparse.values.data_type, tuple(sparse.dims))
+
+
+def constant_tensor(proto: NodeProto) -> TensorProto | None:
+    """What a Constant node gives, in whichever way it says it; None if that is sparse."""
     attribute = proto.attribute[0]
+    if attribute.name in ("value", "sparse_value"):
+        return attribute.t if attribute.name == "value" else None
     value = helper.get_attribute_value(attribute)
-    if attribute.name == "sparse_value":
-        return Known(value.values.data_type, tuple(value.dims))
-    if attribute.name != "value":
-        value = numpy_helper.from_array(np.array(value, _CONSTANT_TYPES.get(attribute.name, object)))
-    return known_tensor(value)
+    return numpy_helper.from_array(np.array(value, _CONSTANT_TYPES.get(attribute.name, object)))
 
 
 def as_node(proto: NodeProto) -> Node:

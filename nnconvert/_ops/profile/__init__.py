@@ -8,7 +8,7 @@ from nnconvert._formats.open import Model, PathLike, as_checkpoint
 from nnconvert._forward.forward import OnnxRequest
 from nnconvert._forward.model_code import ModelCode
 from nnconvert._forward.resolve import resolve
-from nnconvert._model.inputs import TypedShapes, parse_inputs
+from nnconvert._model.inputs import TypedNames, TypedShapes, parse_inputs, parse_names
 from nnconvert._model.tensor import Shape
 from nnconvert._ops.profile.measurement import Measurement
 from nnconvert._progress import Progress
@@ -46,6 +46,7 @@ def profile(
     source: Model,
     *,
     input_shapes: TypedShapes | None = None,
+    take_output: TypedNames = (),
     backward: bool = False,
     device: str = "auto",
     runs: int | None = None,
@@ -60,10 +61,14 @@ def profile(
     if runs is not None and runs < 1:
         raise UsageError("--runs takes a number from 1 up.")
     checkpoint = as_checkpoint(source)
-    inputs = parse_inputs(input_shapes)
+    inputs, taken = parse_inputs(input_shapes), parse_names(take_output)
+    if taken and backward:
+        raise UsageError(
+            "a part that --take-output cuts out is timed in onnxruntime, forward only. Leave out --backward."
+        )
     with blaming(checkpoint.path):
         forward = resolve(checkpoint, ModelCode(model, args, trust_code, code, method), "profile {}", inputs, progress)
-        if in_torch := forward.torch_model(inputs):
+        if in_torch := None if taken else forward.torch_model(inputs):
             from nnconvert._ops.profile.in_torch import measure_in_torch
 
             return _profile(measure_in_torch(in_torch, device, backward, runs, progress), inputs is None)
@@ -73,7 +78,8 @@ def profile(
         from nnconvert._ops.profile.in_onnxruntime import measure_in_onnxruntime
 
         is_guess = inputs is None and not declared_shapes(checkpoint.module.inputs)
-        return _profile(measure_in_onnxruntime(forward, OnnxRequest(inputs), device, runs, progress), is_guess)
+        request = OnnxRequest(inputs, take_outputs=taken)
+        return _profile(measure_in_onnxruntime(forward, request, device, runs, progress), is_guess)
 
 
 def _profile(found: Measurement, is_guess: bool) -> Profile:

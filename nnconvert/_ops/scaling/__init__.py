@@ -6,7 +6,7 @@ from typing import Any
 from nnconvert._errors import UsageError, blaming
 from nnconvert._formats.open import Model, PathLike, as_checkpoint
 from nnconvert._forward.model_code import ModelCode
-from nnconvert._model.inputs import TypedShapes, parse_inputs
+from nnconvert._model.inputs import TypedNames, TypedShapes, parse_inputs, parse_names
 from nnconvert._ops.scaling.activations import run_activations
 from nnconvert._progress import Progress
 from nnconvert._weights.dequantize import real_weights
@@ -20,6 +20,7 @@ def scaling(
     *,
     activations: bool = False,
     input_shapes: TypedShapes | None = None,
+    take_output: TypedNames = (),
     code: PathLike | None = None,
     model: str | None = None,
     args: str | dict[str, Any] | list[Any] | None = None,
@@ -32,9 +33,10 @@ def scaling(
     `activations` also runs the model on a seeded input. The arguments after it serve that run, as for `export`.
     """
     supplied, inputs = ModelCode(model, args, trust_code, code, method), parse_inputs(input_shapes)
-    if not activations and (inputs or supplied != ModelCode()):
+    taken = parse_names(take_output)
+    if not activations and (inputs or taken or supplied != ModelCode()):
         raise UsageError(
-            "--input-shape, --code, --model, --method and --trust-code serve --activations. Add that flag."
+            "--input-shape, --take-output, --code, --model, --method and --trust-code serve --activations. Add it."
         )
     checkpoint = as_checkpoint(source)
     with blaming(checkpoint.path):
@@ -44,6 +46,6 @@ def scaling(
         result.notes.extend(notes)
         if not activations:
             return result
-        run = run_activations(checkpoint, inputs, supplied, progress)
+        run = run_activations(checkpoint, inputs, taken, supplied, progress)
     findings = sorted(result.findings + run.findings, key=lambda finding: finding.severity)
     return replace(result, activations=run.layers, findings=findings, notes=result.notes + run.notes)

@@ -28,7 +28,11 @@ class Activations(NamedTuple):
 
 
 def run_activations(
-    checkpoint: Checkpoint, typed: Sequence[InputSpec] | None, code: ModelCode, progress: Progress | None
+    checkpoint: Checkpoint,
+    typed: Sequence[InputSpec] | None,
+    taken: Sequence[str],
+    code: ModelCode,
+    progress: Progress | None,
 ) -> Activations:
     from nnconvert._formats.write.onnx import expose
     from nnconvert._forward.forward import OnnxRequest
@@ -38,7 +42,7 @@ def run_activations(
     from nnconvert._runtime.session import Session
 
     forward = resolve(checkpoint, code, "scaling {} --activations", typed, progress)
-    with runnable_onnx(forward, OnnxRequest(typed), expose_layers=True) as (path, model):
+    with runnable_onnx(forward, OnnxRequest(typed, take_outputs=taken), expose_layers=True) as (path, model):
         outputs = {name: values[0] for name, values in model.steps.items() if values}
         sources = _sources_of_products(path)
         known = {value for values in model.steps.values() for value in values} | {p.name for p in model.outputs}
