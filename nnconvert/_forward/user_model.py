@@ -1,8 +1,7 @@
 """The torch model that the user's code, or a trusted file, supplies."""
 
 import json
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,7 +9,7 @@ from nnconvert._errors import UsageError
 from nnconvert._forward.built_model import ModelOrigin, UserModel
 from nnconvert._forward.model_code import ModelCode
 from nnconvert._forward.project.build import build_from_project
-from nnconvert._forward.project.one_file import builder_from_file
+from nnconvert._forward.project.one_file import Builder, builder_from_file
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.inputs import InputSpec
 from nnconvert._progress import Progress
@@ -34,32 +33,30 @@ def user_model(
         return build_from_project(checkpoint, code, inputs, command, progress)
     if code.model is None:
         return UserModel(load_trusted(checkpoint, trust_code=code.trust_code), [])
-    build, remarks = _builder(checkpoint, code, code.model.strip(), command)
+    build = _builder(checkpoint, code, code.model.strip(), command)
 
     def loaded() -> tuple["nn.Module", list[str]]:
-        model = _narrowed(build(), checkpoint)
-        notes = load_weights(model, checkpoint.tensors) + differences(model, checkpoint.module)
+        model, notes = build()
+        model = _narrowed(model, checkpoint)
+        notes += load_weights(model, checkpoint.tensors) + differences(model, checkpoint.module)
         load_unlisted(model, checkpoint.module)
         return model, notes
 
     model, notes = loaded()
     random = drawn_at_random(model, lambda: loaded()[0])
     doubts = (f"the class draws {listing(random, 3)} at random, and the file does not hold that",) if random else ()
-    return UserModel(model, remarks() + notes, _origin(code.model, code.args), doubts=doubts)
+    return UserModel(model, notes, _origin(code.model, code.args), doubts=doubts)
 
 
-def _builder(
-    checkpoint: Checkpoint, code: ModelCode, name: str, command: str
-) -> tuple[Callable[[], "nn.Module"], Callable[[], list[str]]]:
-    """What builds the model, and what gives the notes on that afterwards."""
+def _builder(checkpoint: Checkpoint, code: ModelCode, name: str, command: str) -> Builder:
     file = Path(name.rpartition(":")[0]).expanduser()
     if file.suffix.lower() in CODE_SUFFIXES and file.is_file():
         return builder_from_file(checkpoint, code, file, command)
     if not name.lower().endswith(".json"):
-        return partial(build_named, name, code.args, code.trust_code), list
+        return lambda: (build_named(name, code.args, code.trust_code), [])
     if code.args is not None:
         raise UsageError("a JSON spec holds its own arguments. Leave out --args.")
-    return partial(build_spec_file, Path(name), code.trust_code), list
+    return lambda: (build_spec_file(Path(name), code.trust_code), [])
 
 
 def _narrowed(model: "nn.Module", checkpoint: Checkpoint) -> "nn.Module":

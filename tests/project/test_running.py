@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from nnconvert._errors import UsageError
+from nnconvert._runtime.foreign_code import guarded
 from nnconvert._runtime.project import trial
 from tests.projects import HEADER, NET, assert_computes, found, saved, write
 
@@ -130,3 +131,14 @@ def test_the_projects_own_text_may_be_evaluated():
     write({"net.py": starting_with("slope = eval('width / ' + str(16))")})
     model = saved(NET, "Net(8, 0.5)", hparams={"name": "run one"})
     assert_computes(found(), model)
+
+
+@pytest.mark.parametrize("capture", [torch.jit.trace, lambda model, x: torch.export.export(model, x).module()])
+def test_cuda_in_forward_is_captured_as_the_cpu(capture):
+    class Shifted(torch.nn.Module):
+        def forward(self, x):
+            return x.cuda() + torch.ones(2, device="cuda") + torch.ones(2).to("cuda:0").to(torch.device("cuda"))
+
+    with guarded("capturing"):
+        captured = capture(Shifted(), (torch.zeros(2),))
+    assert captured(torch.ones(2)).tolist() == [3, 3]

@@ -84,7 +84,7 @@ def _restored(project: Project, checkpoint: Checkpoint, code: ModelCode, use: ch
         f"restored {label} from the attributes that the file stores; no constructor ran.",
         *differences(model, stored),
     ]
-    return UserModel(model, notes + report.stand_in_notes(project), ModelOrigin(label, {}, {}), hints)
+    return UserModel(model, notes + report.stand_in_notes(project, model), ModelOrigin(label, {}, {}), hints)
 
 
 def _searched(
@@ -115,7 +115,7 @@ def _searched(
     make = partial(choice.build, search, tensors=tensors, use=use)
     fit = choice.choose(fits, make, use, hints)
     model, load_notes = make(fit)
-    stand_ins = report.stand_in_notes(project)
+    stand_ins = report.stand_in_notes(project, model)
     if (unlike := differences(model, checkpoint.module)) and code.model is None:
         raise UsageError(
             "\n".join([str(unrestored), f"{first.factory.name} fits the weights, but is built otherwise:", *unlike])

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from nnconvert._forward.project.matching import Candidate, constructor_of, returned_calls
-from nnconvert._forward.project.project import UNKNOWN, Place, Project, as_data
-from nnconvert._runtime.project.source import last_name
+from nnconvert._forward.project.project import EXPRESSION_SECONDS, UNKNOWN, Place, Project, as_data
+from nnconvert._runtime.foreign_code import CodeError
+from nnconvert._runtime.project.source import last_name, uses_by_name
 from nnconvert._runtime.project.steps import Definition
-from nnconvert._runtime.project.trial import Fields, is_module_class
+from nnconvert._runtime.project.trial import Fields, is_module_class, trying
 
 REQUIRED: Any = inspect.Parameter.empty
 
@@ -34,10 +35,7 @@ class Factory:
 
     def uses_of(self, name: str) -> Iterator[ast.AST]:
         """The expressions and statements that have the argument or setting `name` directly in them."""
-        for tree in self.trees:
-            for node in ast.walk(tree):
-                if any(last_name(child) == name for child in ast.iter_child_nodes(node)):
-                    yield node
+        return (node for tree in self.trees for node in uses_by_name(tree).get(name, ()))
 
     def settings_read_from(self, name: str) -> set[str]:
         """Empty unless the argument is an object or a dict of settings."""
@@ -65,6 +63,9 @@ def factory_of(project: Project, candidate: Candidate) -> Factory | None:
                 made := project.value(call, Place(candidate.path)), Fields
             ):
                 defaults[arg.arg] = made
+    if defaults.get("config") is REQUIRED and isinstance(kind := getattr(make, "config_class", None), type):
+        with suppress(CodeError), trying("making a config", project.root, EXPRESSION_SECONDS):  # as transformers does
+            defaults["config"] = as_data(kind())
     is_shadowed = sum(getattr(n, "name", "") == node.name for n in project.files.tree(candidate.path).body) > 1
     name = f"{node.name}@{node.lineno}" if is_shadowed else node.name
     return Factory(name, candidate.path, make, candidate.prefix, defaults, node, list(dict.fromkeys(trees)), builds)

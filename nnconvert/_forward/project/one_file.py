@@ -21,11 +21,11 @@ from nnconvert._runtime.spec import build_named
 if TYPE_CHECKING:
     from torch import nn
 
+Builder = Callable[[], tuple["nn.Module", list[str]]]  # gives a model without the checkpoint's weights, and notes
 
-def builder_from_file(
-    checkpoint: Checkpoint, code: ModelCode, file: Path, command: str
-) -> tuple[Callable[[], "nn.Module"], Callable[[], list[str]]]:
-    """What builds the model, without the checkpoint's weights, and what gives the notes on that afterwards."""
+
+def builder_from_file(checkpoint: Checkpoint, code: ModelCode, file: Path, command: str) -> Builder:
+    """The file is imported, or sliced, once."""
     name = str(code.model).strip()
     tree = parse_code(read_code(file))
     factory = None
@@ -37,17 +37,15 @@ def builder_from_file(
     project = Project(file, checkpoint, code.trust_code) if factory is None else None
     found = named_object(project, name) if project else factory
 
-    def build() -> "nn.Module":
+    def build() -> tuple["nn.Module", list[str]]:
         try:
             with fenced(Path.cwd(), BUILD_SECONDS) if project else nullcontext():
-                return build_named(name, code.args, code.trust_code, lambda _: found)
+                model = build_named(name, code.args, code.trust_code, lambda _: found)
         except CodeError as error:
             search = f"{command} --code {shlex.quote(str(file))} --model {shlex.quote(name)}"
             raise CodeError(f"{error}\nOr let nnconvert look for them:\n  {search}") from error
+        if project is None:
+            return model, []
+        return model, [f"ran only the definitions in {file} that the model needs.", *stand_in_notes(project, model)]
 
-    def notes() -> list[str]:
-        return (
-            [f"ran only the definitions in {file} that the model needs.", *stand_in_notes(project)] if project else []
-        )
-
-    return build, notes
+    return build

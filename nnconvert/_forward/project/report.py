@@ -1,10 +1,11 @@
 """What the search tells its user: what was chosen on what evidence, or why nothing was."""
 
+import ast
 import json
 import re
 import shlex
 from collections import defaultdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nnconvert._errors import UsageError
 from nnconvert._forward.built_model import ModelOrigin
@@ -16,8 +17,12 @@ from nnconvert._forward.project.search import SEARCH_SECONDS, OutOfTimeError, Se
 from nnconvert._forward.project.solver import Attempt
 from nnconvert._forward.project.starts import Start
 from nnconvert._forward.project.typed import as_json, flags_for, model_flag
+from nnconvert._runtime.project.source import dotted_name
 from nnconvert._runtime.project.stand_ins import pip_install
 from nnconvert._wording import listing, plural, shape_text
+
+if TYPE_CHECKING:
+    from torch import nn
 
 _SOLVED, _DEFAULT = "the tensors", "its default"
 _MOST_COMMANDS = 12
@@ -50,9 +55,12 @@ def notes_on(search: Search, fit: Attempt, origin: ModelOrigin, rivals: int) -> 
     return notes
 
 
-def stand_in_notes(project: Project) -> list[str]:
-    names = list(project.importer.stood_in)
-    return [f"did without {listing(names, 3)}, which is not installed."] if names else []
+def stand_in_notes(project: Project, model: "nn.Module") -> list[str]:
+    """For the files that define the model's classes."""
+    kinds = {kind for module in model.modules() for kind in type(module).__mro__}
+    paths = {project.importer.path_of(kind.__module__) for kind in kinds}
+    names = list(dict.fromkeys(name for path, name in project.importer.stood_in if path in paths))
+    return [f"did without what is not installed: {listing(names, 3)}."] if names else []
 
 
 def open_choice(project: Project, fits: list[Attempt], command: str) -> UsageError:
@@ -101,7 +109,7 @@ def no_fit(search: Search, parts: list[str], command: str) -> UsageError:
         lines += [f"The nearest is {project.label(factory.path, factory.name)}:", *_differences(search, nearest)]
     built = {project.label(miss.start.factory.path, miss.start.factory.name) for miss in search.misses}
     lines += [f"{label}: {why}" for label, why in search.failures.items() if label not in built][:3]
-    if packages := list(dict.fromkeys(name.partition(".")[0] for name in project.importer.stood_in)):
+    if packages := list(dict.fromkeys(name.partition(".")[0] for _, name in project.importer.stood_in)):
         lines.append(f"The code uses packages that are not installed, and may need them: {pip_install(packages)}")
     if parts and not search.failures:
         return UsageError(
@@ -143,7 +151,23 @@ def _unconfirmed(search: Search, fit: Attempt, origin: ModelOrigin) -> list[str]
                 found += [] if solver.is_confirmed(fit, (name,)) else [_assignment(name, value)]
             except OutOfTimeError:
                 found.append(_assignment(name, value))
-    return found
+    return found + _options_read(search.project, fit)
+
+
+def _options_read(project: Project, fit: Attempt) -> list[str]:
+    """The options that a class reads straight from a parser's result, which the checkpoint does not store."""
+    factory = fit.start.factory
+    parsed = (
+        re.findall(r"(?m)^ {0,4}(\w+) *= *\w+\.parse_args\(", project.files.text(factory.path)) if factory.path else []
+    )
+    nodes = ast.walk(factory.node) if factory.node else ()
+    read = {dotted_name(n): n for n in nodes if isinstance(n, ast.Attribute) and dotted_name(n.value) in parsed}
+    stored = {name for section in project.stored.sections for name in section.own}
+    return [
+        name
+        for name, node in read.items()
+        if node.attr not in stored and dotted_name(node.value) not in factory.defaults
+    ]
 
 
 def _assignment(name: str, value: Any) -> str:

@@ -2,7 +2,6 @@
 
 import ast
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -57,7 +56,7 @@ def find_sites(project: Project, factory: Factory) -> list[Site]:
     name = factory.name.partition("@")[0]
     found: list[Site] = []
     for path in project.files.mentioning([name], _MOST_FILES):
-        spellings = _spellings(project.files.tree(path), name)
+        spellings = _spellings(project.files.text(path), name)
         for written, place in project.calls(path):
             call = _without_partial(written)
             is_inside = factory.node is not None and factory.node in (place.owner, place.function)
@@ -107,16 +106,11 @@ def _without_partial(call: ast.Call) -> ast.Call:
     return ast.copy_location(ast.Call(call.args[0], call.args[1:], call.keywords), call)
 
 
-def _spellings(tree: ast.Module, name: str) -> set[str]:
-    return {name, *_aliases(tree, name)}
-
-
-def _aliases(tree: ast.Module, name: str) -> Iterator[str]:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.alias) and node.name == name and node.asname:
-            yield node.asname
-        elif isinstance(node, ast.Assign) and isinstance(node.value, ast.Name | ast.Attribute | ast.IfExp):
-            yield from (last_name(node.targets[0]) for inner in ast.walk(node.value) if last_name(inner) == name)
+def _spellings(text: str, name: str) -> set[str]:
+    """With the names that `import ... as` and plain assignments give it."""
+    name_pattern = re.escape(name)
+    imported = re.findall(rf"\b{name_pattern} as (\w+)", text)
+    return {name, *imported, *re.findall(rf"(?m)^[ \t]*([\w]+) *= *[^(\n]*\b{name_pattern}\b(?! *\()", text)}
 
 
 def _calls(project: Project, call: ast.Call, place: Place, factory: Factory, spellings: set[str]) -> bool:

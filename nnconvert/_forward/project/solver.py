@@ -22,6 +22,7 @@ _MOST_REPAIRS = 60
 _MOST_STEPS = 40
 _MOST_KNOBS = 60
 _MOST_BLOCKS = 48
+_STEPS = (1, -1, 2, -2)
 _FETCHES = re.compile(r"pretrain|download|^weights$")
 
 
@@ -73,6 +74,9 @@ class Solver:
             values = pending.pop(0)
             try:
                 gap = self._measure(values)
+                stated = self._factory.defaults | self._start.values
+                fetches = [name for name in values if _FETCHES.search(name) and (name,) not in guesses]
+                sources |= {(name,): "the need not to fetch" for name in fetches if values[name] is not stated[name]}
                 return Attempt(self._start, values, gap, self._distance(gap), frozenset(guesses), sources=sources)
             except CodeError as error:
                 if isinstance(lack := error.__cause__, MissingSettingError) and lack.path[0] in self._factory.defaults:
@@ -118,7 +122,9 @@ class Solver:
         for knob in self.knobs(stuck) if not stuck.fits and len(stuck.gap.shapes) > 2 * len(stuck.gap.missing) else ():
             value = self.value_of(stuck, knob)
             if type(value) is int and value <= _MOST_BLOCKS:
-                for other in filter(None, (self._tried(stuck, knob, value + step) for step in (1, -1) if value + step)):
+                for other in filter(
+                    None, (self._tried(stuck, knob, value + step) for step in _STEPS if value + step > 0)
+                ):
                     if other.gap.shapes.keys() != stuck.gap.shapes.keys():
                         other = self.overruled(other, [knob])
                         if other.distance < stuck.distance:
@@ -136,8 +142,7 @@ class Solver:
                 fitting = [other for other in tried if other.distance <= fit.distance]
                 yield from fitting if isinstance(self.value_of(fit, knob), str) else fitting[:1] + fitting[1:][-1:]
                 if not fitting:  # another argument may make up for it, as the width of a head does for their count
-                    resized = [other for other in tried if other.gap.shapes.keys() == fit.gap.shapes.keys()]
-                    for other in resized[:2]:
+                    for other in [*tried[:2], *sorted(tried[2:], key=lambda other: other.distance)[:2]]:
                         if (other := self.solved(other, fit.overrules, frozen=[knob])).distance <= fit.distance:
                             yield other
                             break

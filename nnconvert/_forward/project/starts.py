@@ -12,7 +12,7 @@ from nnconvert._forward.project.factories import REQUIRED, Factory
 from nnconvert._forward.project.matching import returned_calls
 from nnconvert._forward.project.project import Project
 from nnconvert._forward.project.sites import Site, find_sites, is_smoke_test, is_switched_off, nearness
-from nnconvert._runtime.project.source import last_name
+from nnconvert._runtime.project.source import CODE_SUFFIXES, last_name
 from nnconvert._runtime.project.trial import Fields
 
 # How much a source counts. Fits of the highest rank must agree; the others are passed over.
@@ -20,6 +20,7 @@ GUESSED, DEFAULTS, HINTED, STATED, NAMED = 1, 2, 3, 4, 6
 _STORED_NAME_BONUS = 10
 _MOST_SECTIONS = 3
 _MOST_TABLE_FILES = 8
+_MERGES = re.compile(r"merge_from_file|update_config|cfg_from_file|OmegaConf\.merge|yaml\.")
 _READS_CONFIG = re.compile(r"(?i)yaml|json|toml|conf|cfg")
 _CONFIG_FILE = re.compile(r"\w*(config|cfg|settings|hparams)s?")
 _SETTINGS_NAME = re.compile(r"(?i)(\w+_)?(args|opts?|options|cfg|conf|config|configs|h?params|hps?|settings)|h")
@@ -63,7 +64,8 @@ def find_starts(project: Project, factory: Factory, typed: Mapping[str, Any]) ->
         bare = Start(factory, HINTED, DEFAULTS)
     at_sites = [_at_site(project, factory, site) for site in sites]
     incomplete = [start for start in at_sites if start.site and (start.site.unknown or start.site.passes_more)]
-    starts = [*at_sites, bare, *_from_configs(project, incomplete, bare, sites)]
+    merging = [start for start in at_sites if start not in incomplete and _merges_a_config(project, start)]
+    starts = [*at_sites, bare, *_from_configs(project, incomplete + merging, bare, sites)]
     starts += [start for base in (*incomplete, bare) for start in _from_parsers(project, base)]
     starts = [variant for start in starts for variant in _with_stored(project, start, sites)]
     stored_words = {re.split("[.:]", text)[-1].lower() for text in project.stored.strings}
@@ -122,6 +124,12 @@ def _from_configs(project: Project, incomplete: list[Start], bare: Start, sites:
                 yield replace(start, rank=rank, rank_if_changed=max(base.rank_if_changed - 1, GUESSED) + names_factory)
 
 
+def _merges_a_config(project: Project, start: Start) -> bool:
+    """The call passes default settings, over which its script lays a file that is named when it is run."""
+    text = project.files.text(start.site.place.path) if start.site else ""
+    return bool(_MERGES.search(text)) and any(is_settings(start.factory, name) for name in start.values)
+
+
 def _quotes(text: str, factory: Factory) -> bool:
     return f'"{factory.name}"' in text or f"'{factory.name}'" in text
 
@@ -148,6 +156,8 @@ def _belongs_to_checkpoint(project: Project, config: Evidence) -> bool:
 
 def _completed(base: Start, evidence: Evidence, only_unknown: bool) -> Iterator[Start]:
     names = base.unknown if only_unknown else [name for name in base.factory.defaults if name not in base.values]
+    if evidence.path is None or evidence.path.suffix not in CODE_SUFFIXES:
+        names += [name for name in base.values if is_settings(base.factory, name)]
     for section in _sections_for(base, evidence):
         if values := _supplied(base, evidence, section, names):
             yield replace(base.given(values, evidence.source), evidence=evidence)

@@ -58,7 +58,7 @@ class Importer:
         read: Callable[[Path], object],
     ) -> None:
         self.root, self.stored = root, stored
-        self.stood_in: dict[str, None] = {}  # what was used of packages that are not installed
+        self.stood_in: dict[tuple[Path, str], None] = {}  # which file used what of packages that are not installed
         self.words: set[str] = set()  # the attributes and strings in the definitions that have run
         self._files = files
         self._modules: dict[Path, LazyModule] = {}
@@ -166,7 +166,9 @@ class Importer:
         except ImportError:
             if is_optional:
                 raise
-            return shadowed(Absent(name, lambda used: self.stood_in.setdefault(used)), name, self._substitutes)
+            return shadowed(
+                Absent(name, lambda used: self.stood_in.setdefault((origin, used))), name, self._substitutes
+            )
 
     def _module(self, origin: Path, name: str, level: int) -> Any:
         if level:

@@ -4,7 +4,9 @@ import ast
 import json
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 
 CODE_SUFFIXES = (".py", ".ipynb")
@@ -60,6 +62,16 @@ def last_name(node: ast.AST) -> str:
         case ast.Name(id=name) | ast.Attribute(attr=name) | ast.Subscript(slice=ast.Constant(value=str(name))):
             return name
     return ""
+
+
+@lru_cache(maxsize=256)
+def uses_by_name(tree: ast.AST) -> dict[str, list[ast.AST]]:
+    """For each `last_name`, the expressions and statements that have it directly in them."""
+    uses = defaultdict(list)
+    for node in ast.walk(tree):
+        for name in {last_name(child) for child in ast.iter_child_nodes(node)}:
+            uses[name].append(node)
+    return dict(uses)
 
 
 def calls_in(node: ast.AST) -> Iterator[ast.Call]:

@@ -4,6 +4,7 @@ import argparse
 import copy
 import inspect
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -130,6 +131,18 @@ class Settings(dict[Any, Any]):
 
     def clone(self) -> "Settings":
         return copy.deepcopy(self)
+
+    def merge_from_file(self, path: str) -> None:
+        import yaml
+
+        self.merge_from_other_cfg(yaml.safe_load(Path(path).read_text("utf-8")))
+
+    def merge_from_other_cfg(self, other: Mapping[Any, Any]) -> None:
+        for name, value in Settings(other).items():
+            if isinstance(self.get(name), Settings) and isinstance(value, dict):
+                self[name].merge_from_other_cfg(value)
+            else:
+                self[name] = value
 
     def freeze(self) -> None:
         pass

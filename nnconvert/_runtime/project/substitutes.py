@@ -3,6 +3,7 @@
 import builtins
 import collections.abc
 import functools
+import importlib
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -89,6 +90,7 @@ def library_substitutes(options: Mapping[str, object], load: Callable[..., Any])
     return {
         "argparse.ArgumentParser": parser_of_defaults(options),
         "torch.load": load,
+        "torch.hub.load": _from_torchvision,
         "torch.jit.load": _no_torchscript,
         "torch.jit.ScriptModule": nn.Module,
         **dict.fromkeys(("torch.jit.script", "torch.jit.script_method", "torch.compile"), _uncompiled),
@@ -148,6 +150,13 @@ def _as_data(value: object, stored: StoredText, depth: int) -> Any:
 
 def _uncompiled(code: object = None, *_: object, **__: object) -> object:
     return _uncompiled if code is None else code
+
+
+def _from_torchvision(repo_or_dir: str, model: str, *args: object, **kwargs: object) -> object:
+    """The installed torchvision stands for its repository. Any other would have to be fetched."""
+    if not repo_or_dir.startswith("pytorch/vision"):
+        raise RefusedError(f"the code would fetch and run {repo_or_dir} through torch.hub")
+    return importlib.import_module("torchvision.models").get_model_builder(model)(*args, **kwargs)
 
 
 def _no_torchscript(*_: object, **__: object) -> None:
