@@ -31,7 +31,7 @@ class CodeForward(Forward):
     def __init__(self, checkpoint: Checkpoint, given: UserModel, code: ModelCode) -> None:
         self.has_own_sizes, self.origin = isinstance(given.module, FlatProgram), given.origin
         self._call = Call(given.module if self.has_own_sizes else prepared(given.module), code.method or "forward")
-        self._given, self._keeps_own_names = given, code.code is not None
+        self._given, self._keeps_own_names = given, code.code is not None or code.module is not None
         self._globals = global_tensors(self._call.module)
         self._hints = list(given.hints)
         if architecture := match_architecture(checkpoint.tensors):

@@ -18,6 +18,7 @@ class ModelCode:
     trust_code: bool = False
     code: PathLike | None = None
     method: str | None = None
+    module: Any = None  # the caller's own nn.Module, which needs no building
 
     def __post_init__(self) -> None:
         if self.args is not None and not self.names_code:
@@ -25,4 +26,4 @@ class ModelCode:
 
     @property
     def names_code(self) -> bool:
-        return self.model is not None or self.code is not None
+        return self.model is not None or self.code is not None or self.module is not None

@@ -15,7 +15,7 @@ from nnconvert._model.inputs import InputSpec
 from nnconvert._progress import Progress
 from nnconvert._runtime.chance import drawn_at_random
 from nnconvert._runtime.load_weights import differences, load_unlisted, load_weights
-from nnconvert._runtime.prepare import part_of
+from nnconvert._runtime.prepare import own_copy, part_of
 from nnconvert._runtime.project.source import CODE_SUFFIXES
 from nnconvert._runtime.spec import build_named, build_spec_file, parsed_arguments
 from nnconvert._runtime.trusted import load_trusted
@@ -29,6 +29,8 @@ def user_model(
     checkpoint: Checkpoint, code: ModelCode, inputs: Sequence[InputSpec] | None, command: str, progress: Progress | None
 ) -> UserModel:
     """`command` starts the commands that a refusal prints."""
+    if code.module is not None:
+        return UserModel(own_copy(code.module), [])
     if code.code is not None:
         return build_from_project(checkpoint, code, inputs, command, progress)
     if code.model is None:

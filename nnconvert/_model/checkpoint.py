@@ -1,16 +1,18 @@
 """What a reader finds in a file, and the weights that were chosen from it."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nnconvert._model.address import source_of
+from nnconvert._model.metadata import describe_metadata
 from nnconvert._model.module import Module, is_running_statistic, join, tree_from_names, tree_with_tensors
 from nnconvert._model.risks import Risk, unstated_risks
 from nnconvert._model.source import Source
 from nnconvert._model.tensor import Tensor
+from nnconvert._wording import suggestion
 
 if TYPE_CHECKING:
     from nnconvert._model.rates import Rates
@@ -91,6 +93,38 @@ class Checkpoint:
 
     def __repr__(self) -> str:
         return f"Checkpoint({str(self.path)!r}, {self.format}, {len(self.tensors)} tensors)"
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self.tensors:
+            raise KeyError(f"there is no tensor {name!r}.{suggestion(str(name), self.tensors)}")
+        return self.tensors[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.tensors)
+
+    def __len__(self) -> int:
+        return len(self.tensors)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.tensors
+
+    def __bool__(self) -> bool:
+        """True even without tensors, as for any opened file."""
+        return True
+
+    def keys(self) -> KeysView[str]:
+        return self.tensors.keys()
+
+    def values(self) -> ValuesView[Tensor]:
+        return self.tensors.values()
+
+    def items(self) -> ItemsView[str, Tensor]:
+        return self.tensors.items()
+
+    @cached_property
+    def metadata(self) -> dict[str, Any]:
+        """The header's facts and what was saved beside the weights, as plain values. Large ones are abbreviated."""
+        return describe_metadata(self)
 
     @property
     def format(self) -> str:

@@ -1,15 +1,20 @@
-"""A tensor is a place in a file. Only `chunks`, `read` and `sha256` touch the disk."""
+"""A tensor is a place in a file. Only asking for its values touches the disk."""
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex
 
 from nnconvert import _limits
 from nnconvert._errors import UnsupportedError, damaged
 from nnconvert._model.dtype import DType
 from nnconvert._model.storage import Bytes, ComputedStorage, Storage
 from nnconvert._wording import shape_text
+
+if TYPE_CHECKING:
+    from torch import Tensor as TorchTensor
+
+    from nnconvert._model.arrays import Array
 
 Shape = tuple[int, ...]
 _LARGEST_SIZE = 1 << 63
@@ -134,6 +139,33 @@ class Tensor:
         for chunk in self.chunks():
             data += chunk
         return data
+
+    def numpy(self) -> "Array":
+        """Its values as a new array. A quantized tensor gives its real values, in float32."""
+        from nnconvert._model.arrays import to_array
+        from nnconvert._model.cast import dequantized
+
+        return to_array(dequantized(self))
+
+    def torch(self) -> "TorchTensor":
+        """Its values as a new tensor on the CPU. Packed blocks, which torch has no type for, give float32."""
+        from nnconvert._model.cast import dequantized
+        from nnconvert._runtime.tensors import to_torch
+
+        return to_torch(dequantized(self) if self.decoder else self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> "Array":
+        if copy is False:
+            raise ValueError("a Tensor lies in a file, so an array of it is always a copy")
+        return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
+
+    def __getitem__(self, index: SupportsIndex | slice) -> "Tensor":
+        """A row, or a slice of rows. Nothing is read yet."""
+        from nnconvert._model.rows import take_rows
+
+        return take_rows(self, index)
+
+    __iter__ = None  # a parser that is handed a tensor in place of a list must fail, and not count through its rows
 
     def sha256(self) -> str:
         import hashlib

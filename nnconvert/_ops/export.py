@@ -1,34 +1,41 @@
 """The `export` command: checks its arguments, then hands over to the weights or the ONNX export."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from nnconvert._errors import UsageError, blaming
 from nnconvert._formats.open import Model, PathLike, as_checkpoint
 from nnconvert._formats.write.paths import fills_folder, output_path, target_format
+from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT16, FLOAT32, INT8, DType
 from nnconvert._model.inputs import TypedNames, TypedShapes, parse_dynamic, parse_inputs, parse_names
 from nnconvert._progress import Progress
 from nnconvert._weights.export import WeightExport, WeightOptions, export_weights
+from nnconvert._weights.in_memory import checkpoint_of, is_torch_module
 from nnconvert._weights.rename import rename_weights
 
 if TYPE_CHECKING:
+    import torch
+
     from nnconvert._forward.export import OnnxExport
     from nnconvert._forward.samples import Input
+
+Source: TypeAlias = "Model | Mapping[Any, Any] | torch.nn.Module"
 
 _DTYPES = {"f32": FLOAT32, "f16": FLOAT16, "bf16": BFLOAT16, "f8_e4m3": FLOAT8_E4M3, "f8_e5m2": FLOAT8_E5M2}
 _SIZE_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 def export(
-    source: Model,
+    source: Source,
     out: PathLike | None = None,
     *,
     to: str | None = None,
-    dtype: str | None = None,
+    dtype: "str | torch.dtype | None" = None,
     force: bool = False,
     progress: Progress | None = None,
     strip_prefix: str | Sequence[str] = (),
@@ -55,6 +62,7 @@ def export(
 ) -> "WeightExport | OnnxExport":
     """Writes `source` as 'onnx', 'safetensors', 'pth' or 'npz': the format `to`, or that of `out`'s extension.
 
+    `source` may also be a dict of torch tensors or numpy arrays, or an `nn.Module`, which is left as it is.
     The other arguments are the command's flags. Those from `strip_prefix` to `max_shard_size` are for weights,
     and those from `input_shapes` on are for ONNX. A model that code builds takes `strip_prefix` and `rename` too.
     """
@@ -92,9 +100,10 @@ def export(
     if max_shard_size and to == "npz":
         raise UsageError("npz has no shards. Use --safetensors, or leave --max-shard-size out.")
     shard_bytes = None if max_shard_size is None else _parse_bytes(str(max_shard_size))
-    target_dtype = None if dtype is None else _parse_dtype(dtype, to)
+    target_dtype = None if dtype is None else _parse_dtype(str(dtype), to)
     entries = {str(key): str(value) for key, value in (metadata or {}).items()}
-    checkpoint = as_checkpoint(source)
+    module = source if is_torch_module(source) else None
+    checkpoint, notes = _open(source, out, to, is_built)
     path = output_path(checkpoint, out, to, shard_bytes is not None)
 
     with blaming(checkpoint.path):
@@ -102,12 +111,12 @@ def export(
         if to != "onnx":
             weights = WeightOptions(target_dtype, prefixes, rename or {}, tied == "first", shard_bytes, entries)
             is_whole = fills_folder(checkpoint, out, shard_bytes is not None)
-            return export_weights(checkpoint, path, to, weights, force=force, progress=progress, fills_folder=is_whole)
+            done = export_weights(checkpoint, path, to, weights, force=force, progress=progress, fills_folder=is_whole)
+            return replace(done, notes=[*notes, *done.notes])
         from nnconvert._forward.export import export_onnx
         from nnconvert._forward.forward import OnnxRequest
         from nnconvert._forward.model_code import ModelCode
 
-        notes: list[str] = []
         if prefixes or rename:
             checkpoint = rename_weights(checkpoint, prefixes, rename or {}, notes)
         request = OnnxRequest(
@@ -124,10 +133,24 @@ def export(
             calibrate=samples,
             metadata=entries,
         )
-        supplied = ModelCode(model, args, trust_code, code, method)
+        supplied = ModelCode(model, args, trust_code, code, method, module=module)
         recorded = None if reference is None else Path(reference)
         result = export_onnx(checkpoint, path, supplied, request, reference=recorded, force=force, progress=progress)
     return replace(result, notes=[*notes, *result.notes])
+
+
+def _open(source: Source, out: PathLike | None, to: str, is_built: bool) -> tuple[Checkpoint, list[str]]:
+    """The weights of `source`, with notes on what a dict holds besides."""
+    if isinstance(source, str | os.PathLike | Checkpoint):
+        return as_checkpoint(source), []
+    checkpoint = checkpoint_of(source)
+    if out is None:
+        raise UsageError("a model in memory lies in no folder. Name the file to write, as `out`.")
+    if is_built and is_torch_module(source):
+        raise UsageError("this nn.Module is the model already. Leave out `model` and `code`.")
+    if to == "onnx" and not (is_built or is_torch_module(source)):
+        raise UsageError("a dict of tensors has no forward pass. Give the nn.Module, or its class as `model`.")
+    return checkpoint, [] if to == "onnx" else checkpoint.contents.notes
 
 
 def _parse_output_names(given: str | Sequence[str]) -> list[str]:

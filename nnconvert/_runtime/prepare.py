@@ -1,9 +1,19 @@
 """Gets a model of unknown code ready to be exported or timed."""
 
+import copy
+
 import torch
 from torch import nn
 
 from nnconvert._runtime.foreign_code import guarded
+
+
+def own_copy(model: nn.Module) -> nn.Module:
+    """A copy that we may change. deepcopy alone refuses a weight that a hook has computed, as pruning's does."""
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    computed = {id(x): x.detach().clone() for x in attributes if isinstance(x, torch.Tensor) and not x.is_leaf}
+    with guarded("copying the model"):
+        return copy.deepcopy(model, computed)
 
 
 def prepared(model: nn.Module) -> nn.Module:

@@ -1,10 +1,12 @@
-"""Our tensors as torch's."""
+"""Our tensors as torch's, and back."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 import torch
 
 from nnconvert._errors import UnsupportedError
+from nnconvert._model.dtype import BY_NAME
+from nnconvert._model.storage import Bytes
 from nnconvert._model.tensor import Quantization, Tensor
 
 
@@ -35,6 +37,33 @@ def to_torch(tensor: Tensor) -> torch.Tensor:
             rest[: len(chunk)] = chunk
             rest = rest[len(chunk) :]
     return _quantized(values, tensor.quantization) if tensor.quantization else values
+
+
+def from_torch(values: torch.Tensor, name: str) -> Tensor:
+    """A tensor that reads `values` when it is read, from whichever device. A quantized one gives its real values."""
+    if torch.nn.parameter.is_lazy(values):
+        raise UnsupportedError(f"{name} belongs to a Lazy layer, so it has no values yet. Run the model once.")
+    dtype = BY_NAME.get("float32" if values.is_quantized else str(values.dtype).removeprefix("torch."))
+    is_wrapper = type(values).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__  # such as a sharded DTensor
+    if dtype is None or values.is_nested or is_wrapper:
+        raise UnsupportedError(f"{name} is a {type(values).__name__} of {values.dtype}. Make a plain tensor of it.")
+    if values.is_meta:
+        return Tensor(dtype, tuple(values.shape), None, device="meta")
+
+    def produce() -> Iterator[Bytes]:
+        dense = values.dequantize() if values.is_quantized else values.detach().to_dense()
+        plain = dense.cpu().resolve_conj().resolve_neg().contiguous()
+        yield plain.as_strided((plain.numel(),), (1,)).view(torch.uint8).numpy().data
+
+    return Tensor.computed(dtype, tuple(values.shape), produce)
+
+
+def place_of(values: torch.Tensor) -> Hashable:
+    """Equal for tied tensors, which a state dict gives as different objects."""
+    if values.layout != torch.strided or values.is_quantized or not values.data_ptr():
+        return id(values)
+    view = values.shape, values.stride(), values.dtype, values.is_conj(), values.is_neg()
+    return values.device, values.data_ptr(), view
 
 
 def _quantized(stored: torch.Tensor, quantization: Quantization) -> torch.Tensor:

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 from nnconvert._forward.architectures import Architecture, match_architecture
 from nnconvert._model.address import source_of
 from nnconvert._model.checkpoint import Checkpoint
+from nnconvert._model.metadata import describe_metadata
 from nnconvert._model.module import join
 from nnconvert._model.tensor import Shape, Tensor, find_ties
 from nnconvert._ops.inspect.adapter import Adapter, describe_adapter
 from nnconvert._ops.inspect.counts import count_parameters
-from nnconvert._ops.inspect.metadata import describe_metadata
 from nnconvert._ops.inspect.safety import Safety, checkpoint_risks, judge
 from nnconvert._progress import Meter, Progress
 

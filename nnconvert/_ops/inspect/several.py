@@ -13,12 +13,12 @@ from nnconvert._formats.open import Model
 from nnconvert._formats.safety import folder_risks, unreadable_risks
 from nnconvert._model.address import as_path, source_of
 from nnconvert._model.checkpoint import Checkpoint
+from nnconvert._model.metadata import describe_metadata
 from nnconvert._model.names import naturally_sorted
 from nnconvert._model.risks import Risk, within
 from nnconvert._model.tensor import find_ties
 from nnconvert._ops.inspect import stored_bytes
 from nnconvert._ops.inspect.counts import count_parameters
-from nnconvert._ops.inspect.metadata import describe_metadata
 from nnconvert._ops.inspect.safety import Safety, checkpoint_risks, judge
 from nnconvert._progress import Meter, Progress
 

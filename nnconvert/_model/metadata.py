@@ -3,16 +3,18 @@
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nnconvert._errors import UnreadableError
-from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, STRUCT_CODES
 from nnconvert._model.module import Module, join
 from nnconvert._model.record import GlobalName, Record
 from nnconvert._model.tensor import Tensor
 from nnconvert._model.walk import members, step_name
 from nnconvert._wording import plural, shape_text
+
+if TYPE_CHECKING:
+    from nnconvert._model.checkpoint import Checkpoint
 
 # Past these a value is abbreviated, where `_limits` would refuse the file.
 _MOST_DEPTH = 8
@@ -22,7 +24,7 @@ _MOST_CHARACTERS = 10_000  # of one text
 _SHOWN_AS_NUMBERS = (FLOAT64, FLOAT32, FLOAT16, INT64, INT32)
 
 
-def describe_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
+def describe_metadata(checkpoint: "Checkpoint") -> dict[str, Any]:
     """The header's facts, then what was saved beside the weights."""
     summary = _Summary()
     described = {key: summary.of(value) for key, value in checkpoint.contents.metadata.items()}
@@ -32,7 +34,7 @@ def describe_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
     return described
 
 
-def _beside_the_weights(checkpoint: Checkpoint) -> Iterator[tuple[str, object]]:
+def _beside_the_weights(checkpoint: "Checkpoint") -> Iterator[tuple[str, object]]:
     """What branches off on the way from the top of the file to the weights, and what lies among them."""
     path, goal = "", checkpoint.key or ""
     entries = _entries(path, checkpoint.contents.root)
