@@ -24,7 +24,9 @@ def compare_layers(sessions: OrtSessions, model: Call, trial: Trial, tolerance: 
     if _first_nan(wanted):  # it may take a root or a logarithm of its input
         inputs = [np.abs(array) for array in inputs]
         wanted, found = trace(model, inputs, names, {}), sessions.run(inputs)
-    outputs, plain = (in_order_of(wanted.outputs, side, sessions.ports) for side in (found.outputs, found.unfused))
+    outputs, plain = (
+        in_order_of(wanted.outputs, side, sessions.model.outputs) for side in (found.outputs, found.unfused)
+    )
     unfused = Trace({name: found.layers[name] for name in wanted.layers}, plain)
     pairs = [(unfused.outputs, wanted.outputs), *((unfused.layers[name], x) for name, x in wanted.layers.items())]
     has_drifted = any(worst(*pair).relative > tolerance.layer for pair in pairs)

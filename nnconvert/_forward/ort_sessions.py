@@ -20,7 +20,7 @@ class OrtSessions:
     """`path` lies in a scratch folder, where this leaves a file of its own."""
 
     def __init__(self, path: Path, model: OnnxModel, device: str) -> None:
-        self.layers, self.ports = model.layers, model.outputs
+        self.model, self.layers = model, model.layers
         self._session = self._probe = Session(path, device, prepack=False)
         self.device = self._session.device
         if model.layers:

@@ -8,12 +8,14 @@ from nnconvert._forward.ort_sessions import Results
 from nnconvert._model.arrays import Array
 from nnconvert._model.graph import Port
 from nnconvert._model.inputs import BATCH
+from nnconvert._model.random_inputs import Spread
 from nnconvert._model.tensor import Shape
 
 
 class Trial(NamedTuple):
     inputs: list[Array]
     results: Future[Results]  # onnxruntime's
+    spread: Spread
 
     @property
     def shapes(self) -> list[Shape]:

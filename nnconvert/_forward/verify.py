@@ -1,7 +1,7 @@
 """Runs the file that was written, and says what that proved."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -41,12 +41,12 @@ def verify(
             if runner and runner.call is None and model.layers:  # it shows only its outputs
                 spread, doubt = telling_spread(replace(model, layers={}), sessions.outputs, tolerance)
             trials = [
-                Trial(inputs, background.submit(sessions.run, inputs))
+                Trial(inputs, background.submit(sessions.run, inputs), spread)
                 for shapes in model.trial_shapes or trial_shapes(model.inputs)
                 for inputs in [random_inputs(model.inputs, shapes, spread=spread)]
             ]
             proof = runner and _compared(sessions, runner, trials, tolerance, notes)
-            if proof and not is_half and (proof.error or 0) > _LARGEST_PROVED_ERROR:
+            if proof and not proof.layers_compared and (proof.error or 0) > _LARGEST_PROVED_ERROR:
                 doubt = doubt or "rounding alone moves the outputs so far that a fault could hide in it"
             if proof and doubt:
                 return unproved(replace(model, proof=proof, notes=notes), [doubt])
@@ -99,7 +99,7 @@ def _compared(
     results = []
     for trial in trials:
         try:
-            results.append(_compare(sessions, runner, trial, tolerance))
+            results.append(_compare_past_ties(sessions, runner, trial, tolerance))
         except (NoProofError, CodeError) as error:
             notes.append(f"not compared with {runner.name} at {shape_text(trial.shapes[0])}: {error}")
             break
@@ -110,6 +110,19 @@ def _compared(
         notes.append(f"the model magnifies rounding: its outputs differ by {max(errors):.1e} of their scale.")
     shapes = [trial.shapes for trial in trials[: len(results)]]
     return Proof(WORDINGS[runner.level], shapes, min(layers), max(errors), sessions.device, runner.level)
+
+
+def _compare_past_ties(sessions: OrtSessions, runner: Runner, trial: Trial, tolerance: Tolerance) -> Agreement:
+    """Rounding may carry one of a detector's findings over a threshold. A fault shows on other values too."""
+    lists_findings = not sessions.layers and any(port.axes[:1] == (None,) for port in sessions.model.outputs)
+    for seed in _OTHER_SEEDS[:2] if lists_findings else ():
+        try:
+            return _compare(sessions, runner, trial, tolerance)
+        except MismatchError:
+            inputs = random_inputs(sessions.model.inputs, trial.shapes, seed, trial.spread)
+            trial = Trial(inputs, Future(), trial.spread)
+            trial.results.set_result(sessions.run(inputs))
+    return _compare(sessions, runner, trial, tolerance)
 
 
 def _compare(sessions: OrtSessions, runner: Runner, trial: Trial, tolerance: Tolerance) -> Agreement:

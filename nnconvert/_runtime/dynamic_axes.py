@@ -1,6 +1,7 @@
 """Which axes of its inputs a torch model lets vary, and the sizes at which to verify an export of them."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import count
 from typing import NamedTuple
 
 from nnconvert._errors import UnsupportedError
@@ -110,7 +111,7 @@ class SizeProbe:
                 if not any(place in places for places in found):
                     groups[grouping(place)] = (*groups.get(grouping(place), ()), place)
             for places in groups.values():
-                if sizes := self._other_sizes(places, len(found), is_listed):
+                if sizes := self._other_sizes(places, {n for used in found.values() for n in used}, is_listed):
                     found[places] = sizes
         axes = [Axis(BATCH, batch, batch_sizes)] if batch_sizes else []
         for places, sizes in sorted(found.items()):
@@ -121,16 +122,20 @@ class SizeProbe:
             )
         return axes
 
-    def _other_sizes(self, places: tuple[Place, ...], skip: int, is_listed: bool) -> tuple[int, ...]:
+    def _other_sizes(self, places: tuple[Place, ...], taken: set[int], is_listed: bool) -> tuple[int, ...]:
         """Two, and far from the example: a Linear after a pool takes a few neighbours, and broadcasting takes 1.
 
-        `skip` moves them on, so that no two axes get the same.
+        None of those that other axes have `taken`, so that an export which confuses two axes shows it.
         """
+
+        def untaken(start: int, step: int) -> int:
+            return next(n for n in count(start, step) if n not in taken)
+
         size = self._size(places[0])
-        grown = size + min(max(size // 2, 2), _LARGEST_GROWTH)
-        larger = [(grown | 1) + 2 * skip, *(_rounded_up(grown, step) + step * skip for step in _STEPS[1:]), 2 * size]
-        shrunk = size * 3 // 5
-        smaller = [(shrunk - 1 - 2 * skip) | 1, *((shrunk // step - skip) * step for step in _STEPS[1:]), size // 2]
+        grown, shrunk = size + min(max(size // 2, 2), _LARGEST_GROWTH), size * 3 // 5
+        larger = [untaken(grown | 1, 2), *(untaken(_rounded_up(grown, step), step) for step in _STEPS[1:]), 2 * size]
+        multiples = [untaken(shrunk // step * step, -step) for step in _STEPS[1:]]
+        smaller = [untaken((shrunk - 1) | 1, -2), *multiples, size // 2]
         above = self._first(places, larger)
         below = self._first(places, [n for n in smaller if n > 1])
         if len(sizes := above + below) == 1:
