@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from nnconvert._errors import MismatchError
-from nnconvert._forward.closeness import HALF, Agreement, NoProofError, Tolerance, beyond, has_nan, worst
+from nnconvert._forward.closeness import HALF, Agreement, NoProofError, Tolerance, beyond, has_nan, nudged, worst
 from nnconvert._forward.ort_sessions import OrtSessions
 from nnconvert._forward.ranked_rows import in_order_of
 from nnconvert._forward.trials import Trial
@@ -52,8 +52,8 @@ def _wrong_steps(model: Call, inputs: Sequence[Array], found: Trace, tolerance: 
     """
 
     def run(step: float) -> Trace:
-        forced = {name: _nudged(arrays, step) for name, arrays in found.layers.items()}
-        return trace(model, _nudged(inputs, step), found.layers, forced)
+        forced = {name: nudged(arrays, step) for name, arrays in found.layers.items()}
+        return trace(model, nudged(inputs, step), found.layers, forced)
 
     alone = run(0)
     with RoundedSampling():
@@ -90,14 +90,6 @@ def _first_nan(wanted: Trace) -> str | None:
         if has_nan(arrays):
             return f"layer {name}"
     return "the output" if has_nan(wanted.outputs) else None
-
-
-def _nudged(arrays: Sequence[Array], step: float) -> list[Array]:
-    signs = np.random.default_rng(0)
-    return [
-        x * (1 + step * signs.choice(np.array([-1, 1], np.float32), x.shape)) if step and x.dtype.kind == "f" else x
-        for x in arrays
-    ]
 
 
 def _advice(model: Call, inputs: Sequence[Array], wanted: Trace, tolerance: Tolerance) -> str:

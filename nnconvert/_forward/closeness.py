@@ -91,6 +91,15 @@ def beyond(
             yield number, gap
 
 
+def nudged(arrays: Sequence[Array], step: float) -> list[Array]:
+    """The floats moved up or down by this share, as a rounding might."""
+    signs = np.random.default_rng(0)
+    return [
+        x * (1 + step * signs.choice(np.array([-1, 1], np.float32), x.shape)) if step and x.dtype.kind == "f" else x
+        for x in arrays
+    ]
+
+
 def has_nan(arrays: Sequence[Array]) -> bool:
     return any(array.dtype.kind == "f" and math.isnan(array.max(initial=0)) for array in arrays)
 

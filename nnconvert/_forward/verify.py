@@ -8,7 +8,17 @@ from pathlib import Path
 import numpy as np
 
 from nnconvert._errors import MismatchError, UnsupportedError
-from nnconvert._forward.closeness import HALF, SINGLE, Agreement, NoProofError, Tolerance, beyond, has_nan, worst
+from nnconvert._forward.closeness import (
+    HALF,
+    SINGLE,
+    Agreement,
+    NoProofError,
+    Tolerance,
+    beyond,
+    has_nan,
+    nudged,
+    worst,
+)
 from nnconvert._forward.onnx_model import OnnxModel, axes_text, fits
 from nnconvert._forward.ort_sessions import OrtSessions
 from nnconvert._forward.proof import WORDINGS, Proof
@@ -133,7 +143,10 @@ def _compare(sessions: OrtSessions, runner: Runner, trial: Trial, tolerance: Tol
     wanted, found = runner.run(trial.inputs), trial.results.result()
     if has_nan(wanted):
         raise NoProofError(f"{runner.name} itself gives NaN.")
-    for number, gap in beyond(found.outputs, wanted, [], tolerance.output, tolerance.floor):
+    nearby = []
+    if worst(found.outputs, wanted).relative > tolerance.output:  # a deep model may magnify one rounding that much
+        nearby = [runner.run(nudged(trial.inputs, step)) for step in (SINGLE.step, -SINGLE.step)]
+    for number, gap in beyond(found.outputs, wanted, nearby, tolerance.output, tolerance.floor):
         raise MismatchError(f"the export differs from {runner.name}: output{number} {gap}.\nNo file was written.")
     return Agreement(0, worst(found.outputs, wanted).relative)
 

@@ -23,6 +23,10 @@ _OWN_MODULES = re.compile(
     r"|keras\.src\.(models\.(functional|sequential)|ops\.(numpy|nn|core|math|image)|activations\.activations"
     r"|applications\.(convnext|inception_resnet_v2))"
 )
+_APPLICATIONS = {
+    **dict.fromkeys(("LayerScale", "StochasticDepth"), "keras.src.applications.convnext"),
+    "CustomScaleLayer": "keras.src.applications.inception_resnet_v2",
+}
 # Only training needs these, and they may name anything. Without its dtype policy, a layer computes in float32.
 _LEFT_OUT = re.compile(r".*_(initializer|regularizer|constraint)|compile_config")
 
@@ -87,7 +91,16 @@ def _cleaned(value: Any, classes: Collection[str]) -> Any:
             raise UnsupportedError(f"its config names {package[:40]}.{name[:40]}, which Keras was not asked to load.")
     is_layer = "trainable" in value
     kept = (key for key in value if not _LEFT_OUT.fullmatch(key) and not (is_layer and key == "dtype"))
-    return {key: _cleaned(value[key], classes) for key in kept}
+    return _lost_module(value) | {key: _cleaned(value[key], classes) for key in kept}
+
+
+def _lost_module(entry: dict[str, Any]) -> dict[str, str]:
+    """An .h5 names no modules, without which Keras finds neither its operators nor its applications' own layers."""
+    name, config = entry.get("class_name"), entry.get("config")
+    if "inbound_nodes" not in entry or not isinstance(config, dict) or name == "InputLayer":
+        return {}
+    module = _APPLICATIONS.get(str(name)) if "trainable" in config else "keras.src.ops.numpy"
+    return {"module": module} if module else {}
 
 
 def _import_keras() -> Any:

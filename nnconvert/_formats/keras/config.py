@@ -35,13 +35,15 @@ class Writer(NamedTuple):
 
 def read_module(entry: dict[str, Any], writer: Writer, depth: int = 0) -> Module:
     _limits.TREE_DEPTH.check(depth)
-    class_name, config = entry["class_name"], entry["config"]
+    if not _is_entry(entry):
+        raise damaged("its description of the model lacks a class_name or a config")
+    class_name, config = str(entry["class_name"]), entry["config"]
     _limits.IDENTIFIER.check(len(class_name))
     config = {"layers": config} if isinstance(config, list) else dict(config)  # Keras 2.0's Sequential
     for fact in _FACTS:
         config.pop(fact, None)
     package = entry.get("module")
-    module = Module(f"{package}.{class_name}" if package else str(class_name), "keras")
+    module = Module(f"{package}.{class_name}" if package else class_name, "keras")
     facts = {"keras_version": writer.version, "backend": writer.backend, "kind": _kind(entry, config, writer)}
     if _is_list_of_entries(config.get("layers")):
         facts["inbound_nodes"] = _add_layers(module, config.pop("layers"), writer, depth)

@@ -62,7 +62,7 @@ class _Follower:
         self.layouts: dict[str, Layout] = {}
 
     def follow(self, layer: Module, path: str, given: list[_Order]) -> _Order:
-        if "input_layers" in layer.attributes:
+        if layer.output_names and "input_layers" in layer.attributes:
             return self._graph(layer, path, given)
         if layer.type in ("Sequential", "TimeDistributed", "Bidirectional"):
             order = given[0]
