@@ -38,6 +38,7 @@ if _typing.TYPE_CHECKING:
     from nnconvert._ops.profile import profile as profile
     from nnconvert._ops.run import Run as Run
     from nnconvert._ops.run import run as run
+    from nnconvert._ops.run.classes import TopClass as TopClass
     from nnconvert._ops.scaling import scaling as scaling
     from nnconvert._ops.shapes import ModelShapes as ModelShapes
     from nnconvert._ops.shapes import shapes as shapes
@@ -68,6 +69,7 @@ _HOMES = {
     "_formats.open": ("open",),
     "_ops.profile": ("Profile", "profile"),
     "_ops.run": ("Run", "run"),
+    "_ops.run.classes": ("TopClass",),
     "_ops.scaling": ("scaling",),
     "_weights.scaling.assess": ("Scaling",),
     "_ops.shapes": ("ModelShapes", "shapes"),

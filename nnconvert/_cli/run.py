@@ -1,3 +1,4 @@
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,21 +12,39 @@ from nnconvert._wording import plural, shape_text
 if TYPE_CHECKING:
     from nnconvert._ops.run import Run
 
+_IMAGES = "Images"
+_MOST_SAMPLES_IN_FULL, _MOST_SAMPLES = 3, 50
+
 
 def command(
     file: options.File,
     inputs: Annotated[
         list[Path],
-        typer.Argument(metavar="INPUT...", help="Samples or batches: .npy, .npz, or text with one sample a row."),
+        typer.Argument(metavar="INPUT...", help="Images or their folder, .npy, .npz, or text with one sample a row."),
     ],
     out: Annotated[
         str | None,
-        typer.Option("--output", "-o", metavar="OUT", help="An .npz or .npy, or FOLDER/ for one file a sample."),
+        typer.Option("--output", "-o", metavar="OUT", help="An .npz, .npy or .png, or FOLDER/ for one file a sample."),
     ] = None,
     batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="Samples that run together.")] = 32,
     device: options.Device = "auto",
     input_shape: options.InputShapes = None,
     take_output: options.TakeOutputs = None,
+    mean: Annotated[
+        str | None, typer.Option(metavar="R,G,B", help="Subtract this; from 0 to 1.", rich_help_panel=_IMAGES)
+    ] = None,
+    std: Annotated[
+        str | None, typer.Option(metavar="R,G,B", help="Then divide by this; from 0 to 1.", rich_help_panel=_IMAGES)
+    ] = None,
+    pixel_range: Annotated[
+        int | None, typer.Option(metavar="1|255", help="Then multiply by this.", rich_help_panel=_IMAGES)
+    ] = None,
+    bgr: Annotated[
+        bool, typer.Option("--bgr", help="Blue first, in --mean and --std too.", rich_help_panel=_IMAGES)
+    ] = False,
+    labels: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Class names: one a line, or JSON.", rich_help_panel=_IMAGES)
+    ] = None,
     force: options.Force = False,
     as_json: options.Json = False,
     code: options.Code = None,
@@ -59,6 +78,11 @@ def command(
             args=args,
             method=method,
             trust_code=trust_code,
+            mean=mean,
+            std=std,
+            pixel_range=pixel_range,
+            bgr=bgr,
+            labels=labels,
             force=force,
             progress=progress,
         )
@@ -80,7 +104,20 @@ def _report(result: "Run") -> list[Line]:
     work = f"{plural(result.samples, 'sample')} in {plural(result.batches, 'batch', 'batches')}"
     lines: list[Line] = [f"ran {work} on {result.device} ({result.provider})", *table(rows, "<<<>>><")]
     for output in result.outputs:
-        if output.largest_at:
+        if output.largest_at and not result.top:
             more = ", ..." if result.samples > len(output.largest_at) else ""
             lines.append(f"{output.name} is largest at index {', '.join(map(str, output.largest_at))}{more}")
+    lines += _classes(result)
     return [*lines, ["wrote ", Styled(str(result.out), "bold")]] if result.out else lines
+
+
+def _classes(result: "Run") -> list[Line]:
+    """The top classes of a few samples; of more, the best of each."""
+    if not result.top:
+        return []
+    rows = [heading("input", "score", "class", "")]
+    for origin, classes in islice(zip(result.origins, result.top, strict=True), _MOST_SAMPLES):
+        for rank, found in enumerate(classes if len(result.top) <= _MOST_SAMPLES_IN_FULL else classes[:1]):
+            rows.append(["" if rank else origin, f"{found.score:.1%}", str(found.index), found.label or ""])
+    left = len(result.top) - _MOST_SAMPLES
+    return ["", *table(rows, "<>><"), *([f"and {left:,} more (--json)"] if left > 0 else [])]

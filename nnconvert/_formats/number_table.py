@@ -22,7 +22,7 @@ def read_rows(path: Path, notes: list[str]) -> Iterator[tuple[int, list[float]]]
         for number, line in enumerate(lines, 1):
             if "\0" in line:
                 raise UnreadableError(
-                    "this is neither .npy, .npz nor UTF-8 text. Save UTF-16 text as UTF-8, and an image as .npy."
+                    "this is neither .npy, .npz nor UTF-8 text. Save UTF-16 text as UTF-8, and an image as .png."
                 )
             cells = _cells(_COMMENT.sub("", line).replace("\N{MINUS SIGN}", "-"))
             values = [_number(cell, number, is_european=";" in line) for cell in cells]

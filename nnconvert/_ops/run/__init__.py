@@ -1,6 +1,6 @@
 """The `run` command: a model on the user's samples, batch by batch."""
 
-import os
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,10 +14,16 @@ from nnconvert._forward.batches import batches
 from nnconvert._forward.forward import OnnxRequest
 from nnconvert._forward.model_code import ModelCode
 from nnconvert._forward.resolve import resolve
-from nnconvert._forward.samples import Input, blocks, stored_tensors
+from nnconvert._forward.samples import Input
 from nnconvert._model.arrays import Array
+from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.inputs import TypedNames, TypedShapes, parse_inputs, parse_names, shapes_in
-from nnconvert._ops.run.input_rank import runner_for
+from nnconvert._ops.run.classes import Classes, TopClass
+from nnconvert._ops.run.images import Numbers, parse_levels
+from nnconvert._ops.run.images.files import SUFFIXES
+from nnconvert._ops.run.images.pictures import Pictures
+from nnconvert._ops.run.inputs import Inputs
+from nnconvert._ops.run.labels import find_labels
 from nnconvert._ops.run.outputs import FileForEachSample, OneFile, joined
 from nnconvert._ops.run.runner import BatchRunner, Output
 from nnconvert._ops.run.summary import OutputSummary, Tally
@@ -39,6 +45,8 @@ class Run:
     outputs: list[OutputSummary]
     out: Path | None
     notes: list[str]
+    top: list[list[TopClass]] = field(default_factory=list, kw_only=True)  # of each sample, for a classifier
+    origins: list[str] = field(default_factory=list, kw_only=True)  # the input that each sample in `top` came from
     _kept: list[list[Output]] = field(repr=False)
 
     def arrays(self) -> list[Array]:
@@ -62,44 +70,58 @@ def run(
     args: str | dict[str, Any] | list[Any] | None = None,
     method: str | None = None,
     trust_code: bool = False,
+    mean: Numbers = None,
+    std: Numbers = None,
+    pixel_range: int | None = None,
+    bgr: bool = False,
+    labels: PathLike | Sequence[str] | None = None,
     force: bool = False,
     progress: Progress | None = None,
 ) -> Run:
     """Runs any model that exports to ONNX.
 
     Each input is a sample or a batch: a file, an array, or a list or dict of arrays for a model with several inputs.
-    `out` is an .npz, a .npy or a folder. With `keep`, the result holds the outputs too; see `Run.arrays`.
+    An image, or each in a folder, is prepared as the model's config says, or by `mean` to `bgr`.
+    `out` is an .npz, a .npy, an image or a folder. With `keep`, the result holds the outputs too; see `Run.arrays`.
     """
     if not inputs or batch_size < 1:
         raise UsageError("give at least one input, and a batch size from 1 up.")
     check_device(device)
-    checkpoint = as_checkpoint(source)
-    if checkpoint.path.suffix.lower() == ".npy":
-        raise UsageError(f"{checkpoint.path} is an array, not a model. Name the model first, then its inputs.")
-    files = [*checkpoint.contents.files, *(Path(given) for given in inputs if isinstance(given, str | os.PathLike))]
+    checkpoint = _opened(source)
     notes: list[str] = []
+    flags = parse_levels(mean, std, pixel_range, bgr)
+    given = Inputs(inputs, checkpoint.contents, flags, notes)
+    if any(flags) and not given.images and not _is_picture(out):
+        raise UsageError("--mean, --std, --pixel-range and --bgr are for images. An array is taken as it is.")
+    taken = parse_names(take_output)
+    names = find_labels(labels, checkpoint.contents, notes)
+    classes = Classes(names, notes, has_images=bool(given.images), is_whole_model=not (taken or checkpoint.part))
     tallies: list[Tally] = []
     kept = []
     samples = batch_count = 0
     with ExitStack() as cleanup:
-        writer = None if out is None else _writer(out, force, files, cleanup)
+        files = [*checkpoint.contents.files, *given.files]
+        writer = None if out is None else _writer(out, force, files, cleanup, notes)
         typed = parse_inputs(input_shapes)
-        given = [] if typed else [tensor.shape for tensor in (stored_tensors(inputs[0]) or {}).values()]
         with blaming(checkpoint.path):
             forward = resolve(
                 checkpoint, ModelCode(model, args, trust_code, code, method), "run {} INPUT", typed, progress
             )
-            load = partial(BatchRunner, forward, OnnxRequest(typed, take_outputs=parse_names(take_output)), device)
-            runner = load(shapes_in(typed)) if typed else runner_for(load, given, batch_size)
+            load = partial(BatchRunner, forward, OnnxRequest(typed, take_outputs=taken), device)
+            runner = given.runner(load, shapes_in(typed), batch_size)
         ports = runner.ports
-        total = sum(block.count for block in blocks(inputs, ports, []))  # also finds a bad input before any long work
+        total = given.count(ports)
         if not total:
             raise UsageError("the inputs hold no sample.")
-        for batch in batches(blocks(inputs, ports, notes), ports, runner.fixed_batch or batch_size):
+        if isinstance(writer, Pictures):
+            writer.expect(total, given.images, flags)
+            out = writer.name
+        for batch in batches(given.blocks(ports, notes), ports, runner.fixed_batch or batch_size):
             outputs = runner.run(batch, is_alone=total == 1)
             tallies = tallies or [Tally(f"output{n}", output) for n, output in enumerate(outputs)]
             for tally, output in zip(tallies, outputs, strict=True):
                 tally.add(output)
+            classes.add(batch, outputs, runner.output_names)
             if writer:
                 writer.add(batch, outputs)
             if keep:
@@ -107,23 +129,35 @@ def run(
             samples, batch_count = samples + len(batch.blocks), batch_count + 1
             if progress:
                 progress(samples, total)
-        is_regrouped = runner.fixed_batch != 1 and (batch_count > 1 or len(inputs) > 1)
-        if is_regrouped and runner.mixes_samples(next(batches(blocks(inputs, ports, []), ports, 2))):
+        is_regrouped = runner.fixed_batch != 1 and (batch_count > 1 or len(given.all) > 1)
+        if is_regrouped and runner.mixes_samples(next(batches(given.blocks(ports, []), ports, 2))):
             notes.append(_MIXING.format(total))
         if writer:
             writer.finish()
     summaries = [tally.summary() for tally in tallies]
     session, notes = runner.session, list(dict.fromkeys([*runner.notes, *notes]))
-    return Run(
-        session.device, session.provider, samples, batch_count, summaries, Path(out) if out else None, notes, kept
-    )
+    facts = session.device, session.provider, samples, batch_count, summaries, Path(out) if out else None
+    return Run(*facts, notes, kept, top=classes.top, origins=classes.origins)
 
 
-def _writer(out: PathLike, force: bool, inputs: list[Path], cleanup: ExitStack) -> OneFile | FileForEachSample:
+def _opened(source: Model) -> Checkpoint:
+    checkpoint = as_checkpoint(source)
+    if checkpoint.path.suffix.lower() == ".npy":
+        raise UsageError(f"{checkpoint.path} is an array, not a model. Name the model first, then its inputs.")
+    return checkpoint
+
+
+def _is_picture(out: PathLike | None) -> bool:
+    return out is not None and Path(out).suffix.lower() in SUFFIXES and not names_a_folder(out)
+
+
+def _writer(
+    out: PathLike, force: bool, inputs: list[Path], cleanup: ExitStack, notes: list[str]
+) -> OneFile | FileForEachSample | Pictures:
     path = Path(out)
-    if path.suffix.lower() in (".npz", ".npy"):
+    if path.suffix.lower() in (".npz", ".npy") or _is_picture(out):
         stage = cleanup.enter_context(staged_folder(path.parent, force=force, inputs=inputs))
-        return OneFile(stage.path(path.name), cleanup)
+        return Pictures(stage, path, notes) if _is_picture(out) else OneFile(stage.path(path.name), cleanup)
     if path.suffix and not names_a_folder(out):
-        raise UsageError(f"-o takes an .npz, a .npy or a folder. For a folder, write {out}/.")
+        raise UsageError(f"-o takes an .npz, a .npy, an image or a folder. For a folder, write {out}/.")
     return FileForEachSample(cleanup.enter_context(staged_folder(path, force=force, inputs=inputs)), path)

@@ -27,6 +27,19 @@ def runner_for(load: Load, given: Sequence[Shape], batch_size: int) -> BatchRunn
     return found if found and (found.keeps_batch[0] or len(found.ports[0].axes) == len(given[0])) else guessed
 
 
+def runner_for_images(load: Load, shape: Callable[[], Shape]) -> BatchRunner:
+    """At the shape that the model suggests, or else at the `shape` of an image.
+
+    An image can be resized, so its own size is no reason to export again.
+    """
+    try:
+        return load(None)
+    except (UsageError, UnsupportedError):
+        if found := _best(load, [[shape()]]):
+            return found
+        raise
+
+
 def _best(load: Load, readings: Sequence[Sequence[Shape]]) -> BatchRunner | None:
     """The first at which the model keeps its samples apart, or else the nearest to that."""
     found = []

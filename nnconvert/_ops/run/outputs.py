@@ -57,7 +57,7 @@ class FileForEachSample:
     def add(self, batch: Batch, outputs: list[Output]) -> None:
         count = len(batch.blocks)
         for sample, block in enumerate(batch.blocks):
-            tensors = {f"output{n}": _sample(output, sample, count) for n, output in enumerate(outputs)}
+            tensors = {f"output{n}": sample_of(output, sample, count) for n, output in enumerate(outputs)}
             name = f"{self._count:06}-{block.stem}"
             if len(tensors) == 1:
                 write_npy(self._stage.path(f"{name}.npy"), tensors["output0"])
@@ -114,7 +114,7 @@ def joined(parts: Sequence[Output]) -> Array:
     return np.concatenate([part.values for part in parts], parts[0].axis)
 
 
-def _sample(output: Output, sample: int, count: int) -> Tensor:
+def sample_of(output: Output, sample: int, count: int) -> Tensor:
     if output.axis is None and count == 1:
         return from_array(output.values)
     if output.axis is None:

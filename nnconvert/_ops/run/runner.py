@@ -40,6 +40,10 @@ class BatchRunner:
         return size if isinstance(size, int) and not self.can_export_again else None
 
     @property
+    def output_names(self) -> list[str]:
+        return [port.name for port in self._outputs]
+
+    @property
     def keeps_batch(self) -> tuple[bool, bool]:
         """Whether the graph takes any number of samples, and whether it gives as many."""
         return BATCH in self.ports[0].axes, BATCH in self._outputs[0].axes
