@@ -27,6 +27,8 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	mkdir -p build && sed -n '/^```python/,/^```$$/{/^```/!p;}' docs/python.md > build/manual.py
+	$(BIN)/mypy build/manual.py
 	$(BIN)/lint-imports
 
 bench: install

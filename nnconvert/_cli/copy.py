@@ -78,7 +78,7 @@ def command(
         raise UsageError("--safetensors and --pth exclude each other. Write one at a time.")
     if out is None and not (dry_run or save_map):
         raise UsageError("name the output with -o OUT, or add --dry-run to see the plan.")
-    source = options.open_and_report(src, src_key or key, all_tensors, src_module or module, match, weights)
+    source = options.open_and_report(src, src_key or key, all_tensors, src_module or module, match, weights, graph)
     target = options.open_and_report(dst, dst_key or key, all_tensors, dst_module or module)
     try:
         with progress_bar("Copying") as progress:

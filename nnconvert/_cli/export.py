@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, cast
 
 import typer
 
@@ -105,13 +105,13 @@ def command(
     if file is None:
         file = default_source(Path(), to)
         print_notes([f"exporting {file}"])
-    checkpoint = options.open_and_report(file, key, all_tensors, module, match, weights)
+    checkpoint = options.open_and_report(file, key, all_tensors, module, match, weights, graph)
     with progress_bar("Exporting") as progress:
         result = export(
             checkpoint,
             out,
             to=to,
-            dtype=dtype,
+            dtype=cast(Any, dtype),  # `export` checks it, and takes more spellings than its type lists
             force=force,
             progress=progress,
             strip_prefix=strip_prefix or (),

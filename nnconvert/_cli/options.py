@@ -1,12 +1,13 @@
 """Arguments and options that several commands share."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from nnconvert._cli.terminal import print_notes
 from nnconvert._errors import UsageError
+from nnconvert._model import choices
 from nnconvert._wording import listing
 
 if TYPE_CHECKING:
@@ -45,9 +46,7 @@ InputShapes = Annotated[
         help="An input's whole shape, batch included, as [NAME=]SIZES[:DTYPE]; once per input.",
     ),
 ]
-Device = Annotated[
-    Literal["auto", "cpu", "cuda"], typer.Option("--device", case_sensitive=False, help="Where to run the model.")
-]
+Device = Annotated[choices.Device, typer.Option("--device", case_sensitive=False, help="Where to run the model.")]
 TakeOutputs = Annotated[
     list[str] | None,
     typer.Option(

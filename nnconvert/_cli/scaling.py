@@ -36,7 +36,7 @@ def command(
     from nnconvert._cli.scaling_view import report
     from nnconvert._ops.scaling import scaling
 
-    checkpoint = options.open_and_report(file, key, all_tensors, module, match, weights)
+    checkpoint = options.open_and_report(file, key, all_tensors, module, match, weights, graph)
     with progress_bar("Measuring") as progress:
         result = scaling(
             checkpoint,

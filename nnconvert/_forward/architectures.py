@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from nnconvert._forward.architecture_table import ARCHITECTURES
+from nnconvert._model.brief import brief
 from nnconvert._model.tensor import Shape, Tensor
 
 
+@brief
 @dataclass(frozen=True)
 class Architecture:
     """What to give as `--model` and `--args`. `lookalikes` have the same tensors and another forward pass."""

@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from nnconvert._model.brief import brief
 from nnconvert._model.inputs import InputHint
 
 if TYPE_CHECKING:
     from torch import nn
 
 
+@brief
 @dataclass(frozen=True)
 class ModelOrigin:
     """The class or function that built the model, its arguments, and where each of those came from."""

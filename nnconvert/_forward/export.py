@@ -15,6 +15,7 @@ from nnconvert._forward.onnx_model import OnnxModel, check_fit, count_nodes, tem
 from nnconvert._forward.passes import Samples, apply_passes
 from nnconvert._forward.proof import WORDINGS, Changes, Proof
 from nnconvert._forward.resolve import resolve
+from nnconvert._model.brief import brief
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import BFLOAT16, FLOAT16, FLOAT32, INT8, DType
 from nnconvert._model.graph import Port
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from nnconvert._model.arrays import Array
 
 
+@brief
 @dataclass(frozen=True)
 class OnnxValue:
     """An input or output. An axis is a size, a symbol, or None for one that varies with the input."""
@@ -35,6 +37,7 @@ class OnnxValue:
     shape: list[int | str | None]
 
 
+@brief
 @dataclass(frozen=True)
 class OnnxExport:
     """`files` is the model, then its external data if any. `proof` is None if verification was skipped."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from nnconvert._model.brief import brief
 from nnconvert._model.tensor import Shape
 
 Level = Literal["torch", "keras", "reference", "original", "shapes"]
@@ -15,6 +16,7 @@ WORDINGS: dict[Level, str] = {
 }
 
 
+@brief
 @dataclass(frozen=True)
 class Proof:
     wording: str
@@ -25,6 +27,7 @@ class Proof:
     level: Level = "shapes"
 
 
+@brief
 @dataclass(frozen=True)
 class Changes:
     """What the passes did. The errors are against the model before them, and None if it was not compared."""

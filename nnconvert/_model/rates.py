@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from nnconvert._model.brief import brief
 from nnconvert._model.tensor import Tensor
 from nnconvert._model.walk import members, walk
 from nnconvert._wording import plural
@@ -10,6 +11,7 @@ from nnconvert._wording import plural
 Table = dict[Any, Any]
 
 
+@brief
 @dataclass(frozen=True)
 class Group:
     optimizer: str  # its key in the file

@@ -3,12 +3,13 @@
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from nnconvert._errors import NnconvertError, UsageError, blaming
 from nnconvert._formats.open import Model, PathLike, as_checkpoint
 from nnconvert._formats.write.output import staged_folder
 from nnconvert._formats.write.paths import replace_earlier_weights, target_format
+from nnconvert._model.brief import brief
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.inputs import TypedShapes
 from nnconvert._weights.export import WeightOptions, export_weights
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from nnconvert._forward.proof import Proof
 
 
+@brief
 @dataclass(frozen=True)
 class Build:
     file: Path
@@ -30,7 +32,7 @@ def build(
     spec: PathLike | dict[str, Any],
     out: PathLike,
     *,
-    init: str = "default",
+    init: Literal["default", "xavier"] = "default",
     seed: int = 0,
     weights: Model | None = None,
     input_shapes: TypedShapes | None = None,

@@ -5,12 +5,13 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, Unpack, overload
 
 from nnconvert._errors import UsageError, blaming
 from nnconvert._formats.open import Model, PathLike, as_checkpoint
 from nnconvert._formats.write.paths import fills_folder, output_path, target_format
 from nnconvert._model.checkpoint import Checkpoint
+from nnconvert._model.choices import Device, FloatName, OutputFormat, WeightFormat
 from nnconvert._model.dtype import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT16, FLOAT32, INT8, DType
 from nnconvert._model.inputs import TypedNames, TypedShapes, parse_dynamic, parse_inputs, parse_names
 from nnconvert._progress import Progress
@@ -25,22 +26,62 @@ if TYPE_CHECKING:
     from nnconvert._forward.samples import Input
 
 Source: TypeAlias = "Model | Mapping[Any, Any] | torch.nn.Module"
+DTypeChoice: TypeAlias = "FloatName | Literal['int8'] | torch.dtype"
 
 _DTYPES = {"f32": FLOAT32, "f16": FLOAT16, "bf16": BFLOAT16, "f8_e4m3": FLOAT8_E4M3, "f8_e5m2": FLOAT8_E5M2}
 _SIZE_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
+class _Options(TypedDict, total=False):
+    """The keywords of `export`, for its overloads."""
+
+    dtype: "DTypeChoice | None"
+    force: bool
+    progress: Progress | None
+    strip_prefix: str | Sequence[str]
+    rename: Mapping[str, str] | None
+    tied: Literal["all", "first"]
+    max_shard_size: int | str | None
+    metadata: Mapping[str, str] | None
+    input_shapes: TypedShapes | None
+    dynamic: str | Sequence[int] | None
+    take_output: TypedNames
+    output_names: str | Sequence[str]
+    opset: int | None
+    simplify: bool
+    keep_io_types: bool
+    calibrate: "Input | Sequence[Input]"
+    code: PathLike | None
+    model: str | None
+    args: str | dict[str, Any] | list[Any] | None
+    method: str | None
+    trust_code: bool
+    reference: PathLike | None
+    verify: bool
+    device: Device
+
+
+@overload
+def export(
+    source: Source, out: PathLike | None = None, *, to: Literal["onnx"], **options: Unpack[_Options]
+) -> "OnnxExport": ...
+@overload
+def export(
+    source: Source, out: PathLike | None = None, *, to: WeightFormat, **options: Unpack[_Options]
+) -> WeightExport: ...
+@overload  # the extension decides, which no type checker can see
+def export(source: Source, out: PathLike | None = None, *, to: None = None, **options: Unpack[_Options]) -> Any: ...
 def export(
     source: Source,
     out: PathLike | None = None,
     *,
-    to: str | None = None,
-    dtype: "str | torch.dtype | None" = None,
+    to: OutputFormat | None = None,
+    dtype: "DTypeChoice | None" = None,
     force: bool = False,
     progress: Progress | None = None,
     strip_prefix: str | Sequence[str] = (),
     rename: Mapping[str, str] | None = None,
-    tied: str = "all",
+    tied: Literal["all", "first"] = "all",
     max_shard_size: int | str | None = None,
     metadata: Mapping[str, str] | None = None,
     input_shapes: TypedShapes | None = None,
@@ -58,7 +99,7 @@ def export(
     trust_code: bool = False,
     reference: PathLike | None = None,
     verify: bool = True,
-    device: str = "cpu",
+    device: Device = "cpu",
 ) -> "WeightExport | OnnxExport":
     """Writes `source` as 'onnx', 'safetensors', 'pth' or 'npz': the format `to`, or that of `out`'s extension.
 

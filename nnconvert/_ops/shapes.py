@@ -15,6 +15,7 @@ from nnconvert._frontends.input_shape.probing import shapes_of
 from nnconvert._layers.receptive_field import trace
 from nnconvert._layers.receptive_field.operators import TracedAxis
 from nnconvert._layers.window import Pads
+from nnconvert._model.brief import brief
 from nnconvert._model.graph import Layer
 from nnconvert._model.inputs import TypedNames, TypedShapes, parse_inputs, parse_names, shapes_in
 from nnconvert._model.tensor import Shape
@@ -23,6 +24,7 @@ from nnconvert._wording import shape_text
 _MOST_VALUES = 1 << 44
 
 
+@brief
 @dataclass(frozen=True)
 class LayerShapes:
     """One run of a layer. The last two fields count cells of the model's input, on each of its spatial axes."""
@@ -37,6 +39,7 @@ class LayerShapes:
     receptive_field: tuple[int | str | None, ...]  # 'all' for the whole axis at any size; None if unknown
 
 
+@brief
 @dataclass(frozen=True)
 class ModelShapes:
     inputs: list[Shape]

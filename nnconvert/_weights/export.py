@@ -9,6 +9,7 @@ from nnconvert._errors import UnsupportedError
 from nnconvert._formats.write.file_plan import plan_files
 from nnconvert._formats.write.output import staged_folder
 from nnconvert._formats.write.stream import Track
+from nnconvert._model.brief import brief
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import DType
 from nnconvert._model.tensor import Tensor, find_ties
@@ -32,6 +33,7 @@ class WeightOptions:
     metadata: Mapping[str, str] = field(default_factory=dict)
 
 
+@brief
 @dataclass(frozen=True)
 class WeightExport:
     format: str

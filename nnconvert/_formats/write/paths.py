@@ -3,6 +3,7 @@
 import re
 import warnings
 from pathlib import Path, PurePosixPath
+from typing import get_args
 
 from nnconvert._errors import OutputError, OutputWarning, UsageError
 from nnconvert._formats.hub_names import ADAPTER, DIFFUSERS, TRANSFORMERS, HubName, hub_name, index_name, without_index
@@ -10,19 +11,20 @@ from nnconvert._formats.open import PathLike
 from nnconvert._formats.write.output import Stage, names_a_folder
 from nnconvert._model.address import source_of
 from nnconvert._model.checkpoint import Checkpoint, Contents
+from nnconvert._model.choices import OutputFormat
 from nnconvert._model.source import Source
 from nnconvert._wording import listing
 
-FORMATS = ("onnx", "safetensors", "pth", "npz")
+FORMATS: tuple[OutputFormat, ...] = get_args(OutputFormat)
 _FORMAT_BY_SUFFIX = {f".{name}": name for name in FORMATS} | {".pt": "pth", ".bin": "pth", ".ckpt": "pth"}
 _OUTER_SUFFIXES = (".gz", ".bz2", ".xz", ".zip", ".index.json", ".tar")
 _WEIGHTS_ONLY_SUFFIXES = (".safetensors", ".npz", ".gguf")
 
 
-def target_format(to: str | None, out: PathLike | None) -> str:
+def target_format(to: str | None, out: PathLike | None) -> OutputFormat:
     implied = _FORMAT_BY_SUFFIX.get(Path(out or "").suffix.lower())
-    to = to.lower() if to else implied
-    if to is None or to not in FORMATS:
+    to = next((name for name in FORMATS if name == (to.lower() if to else implied)), None)
+    if to is None:
         raise UsageError("name the format to write: --onnx, --safetensors, --pth or --npz, or -o with that extension.")
     if implied not in (None, to) and Path(out or "").suffix.lower() == f".{implied}":
         raise UsageError(f"--{to} does not fit the name {out}. Change one of them.")

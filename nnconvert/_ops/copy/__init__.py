@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from nnconvert._errors import UnsupportedError, UsageError, blaming
 from nnconvert._formats.open import Model, PathLike, as_checkpoint
@@ -38,8 +39,8 @@ def copy(
     dst: Model,
     out: PathLike | None = None,
     *,
-    to: str | None = None,
-    by: str = "auto",
+    to: Literal["safetensors", "pth"] | None = None,
+    by: Literal["auto", "name", "position"] = "auto",
     rename: Mapping[str, str] | None = None,
     map: PathLike | Mapping[str, str] | None = None,
     transpose: str | Sequence[str] = (),
@@ -60,7 +61,7 @@ def copy(
         raise UsageError("--save-map and -o name the same file. Change one of them.")
     source, target = _with_tensors(src), _with_tensors(dst)
     notes: list[str] = []
-    to = weights_format(target, out, to, "DST", notes)
+    out_format = weights_format(target, out, to, "DST", notes)
     inputs = [*source.contents.files, *target.contents.files]
     scaled_target = with_scales(target, keep_scales=True)
     source = real_weights(source, notes, keep_scales=scaled_target is not target)
@@ -99,7 +100,7 @@ def copy(
     overflows.clear()  # tied values have been read once already
     with blaming(target.path):
         files = write_with_values(
-            target, values, out, to, force=force, inputs=inputs, progress=progress, notes=report.notes
+            target, values, out, out_format, force=force, inputs=inputs, progress=progress, notes=report.notes
         )
     if overflows:
         report.notes.append(overflows.note("DST's dtype"))

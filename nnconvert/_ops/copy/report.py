@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nnconvert._errors import UsageError
+from nnconvert._model.brief import brief
 from nnconvert._ops.copy.parts import gaps, slice_text
 from nnconvert._ops.copy.plan import Plan
 from nnconvert._wording import listing, shape_text
@@ -19,6 +20,7 @@ class Copied:
     cast: str | None  # DST's dtype, where SRC's differs
 
 
+@brief
 @dataclass(frozen=True)
 class Kept:
     name: str
@@ -27,6 +29,7 @@ class Kept:
     candidates: list[str]
 
 
+@brief
 @dataclass(frozen=True)
 class CopyReport:
     copied: list[Copied]

@@ -9,6 +9,7 @@ from functools import partial
 
 from nnconvert._errors import UnsupportedError, UsageError
 from nnconvert._formats.open import Model, as_checkpoint
+from nnconvert._model.brief import brief
 from nnconvert._model.cast import dequantized
 from nnconvert._model.names import without_wrappers
 from nnconvert._model.source import CHUNK_BYTES
@@ -43,6 +44,7 @@ class TensorDiff:
     _distance: Distance | None = None
 
 
+@brief
 @dataclass(frozen=True)
 class DiffReport:
     differs: bool

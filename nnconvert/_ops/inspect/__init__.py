@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from nnconvert._forward.architectures import Architecture, match_architecture
 from nnconvert._model.address import source_of
+from nnconvert._model.brief import brief
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.metadata import describe_metadata
 from nnconvert._model.module import join
@@ -35,6 +36,7 @@ class TensorInfo:
     stats: "Statistics | None"
 
 
+@brief
 @dataclass(frozen=True, slots=True)
 class ModuleInfo:
     name: str  # '' for the top
@@ -46,6 +48,7 @@ class ModuleInfo:
     children: list[str]
 
 
+@brief
 @dataclass(frozen=True)
 class Inspection:
     file: Path

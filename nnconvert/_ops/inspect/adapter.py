@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from nnconvert._model.brief import brief
 from nnconvert._model.checkpoint import Checkpoint
 
 # The matrix that leads down to the rank. Its first axis is the rank.
@@ -15,6 +16,7 @@ _BASE_MODEL_KEYS = (
 _ALPHA_KEYS = ("lora_alpha", "ss_network_alpha", "adapter.lora.alpha")
 
 
+@brief
 @dataclass(frozen=True)
 class Adapter:
     base_model: str | None

@@ -9,6 +9,7 @@ from nnconvert._errors import MismatchError, NnconvertError
 from nnconvert._formats.open import Model
 from nnconvert._formats.safety import named_risks, unreadable_risks
 from nnconvert._model.address import as_path, source_of
+from nnconvert._model.brief import brief
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.risks import Risk
 from nnconvert._wording import listing
@@ -16,6 +17,7 @@ from nnconvert._wording import listing
 _MOST_REASONS = 100
 
 
+@brief
 @dataclass(frozen=True)
 class Safety:
     verdict: Literal["safe", "unknown", "dangerous"]

@@ -12,6 +12,7 @@ from nnconvert._errors import NnconvertError, SeveralModelsError, UsageError
 from nnconvert._formats.open import Model
 from nnconvert._formats.safety import folder_risks, unreadable_risks
 from nnconvert._model.address import as_path, source_of
+from nnconvert._model.brief import brief
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.metadata import describe_metadata
 from nnconvert._model.names import naturally_sorted
@@ -37,6 +38,7 @@ _DEEPEST = 3
 _MOST_METRICS = 50
 
 
+@brief
 @dataclass(frozen=True)
 class FileSummary:
     file: Path
@@ -51,6 +53,7 @@ class FileSummary:
     error: str | None = None  # why the file, or else its parameters, could not be read
 
 
+@brief
 @dataclass(frozen=True)
 class InspectionTable:
     files: list[FileSummary]

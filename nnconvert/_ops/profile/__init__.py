@@ -8,6 +8,8 @@ from nnconvert._formats.open import Model, PathLike, as_checkpoint
 from nnconvert._forward.forward import OnnxRequest
 from nnconvert._forward.model_code import ModelCode
 from nnconvert._forward.resolve import resolve
+from nnconvert._model.brief import brief
+from nnconvert._model.choices import Device
 from nnconvert._model.inputs import TypedNames, TypedShapes, parse_inputs, parse_names
 from nnconvert._model.tensor import Shape
 from nnconvert._ops.profile.measurement import Measurement
@@ -28,6 +30,7 @@ class LayerTime:
     multiply_adds: int | None
 
 
+@brief
 @dataclass(frozen=True)
 class Profile:
     """The totals are timed apart, with no hooks, so the layers need not add up to them exactly."""
@@ -48,7 +51,7 @@ def profile(
     input_shapes: TypedShapes | None = None,
     take_output: TypedNames = (),
     backward: bool = False,
-    device: str = "auto",
+    device: Device = "auto",
     runs: int | None = None,
     code: PathLike | None = None,
     model: str | None = None,

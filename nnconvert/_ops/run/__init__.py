@@ -16,7 +16,9 @@ from nnconvert._forward.model_code import ModelCode
 from nnconvert._forward.resolve import resolve
 from nnconvert._forward.samples import Input
 from nnconvert._model.arrays import Array
+from nnconvert._model.brief import brief
 from nnconvert._model.checkpoint import Checkpoint
+from nnconvert._model.choices import Device
 from nnconvert._model.inputs import TypedNames, TypedShapes, parse_inputs, parse_names, shapes_in
 from nnconvert._ops.run.classes import Classes, TopClass
 from nnconvert._ops.run.images import Numbers, parse_levels
@@ -36,6 +38,7 @@ _MIXING = (
 )
 
 
+@brief
 @dataclass(frozen=True)
 class Run:
     device: str  # 'cpu' or 'cuda': the one that was really used
@@ -61,7 +64,7 @@ def run(
     *inputs: Input,
     out: PathLike | None = None,
     batch_size: int = 32,
-    device: str = "auto",
+    device: Device = "auto",
     keep: bool = False,
     input_shapes: TypedShapes | None = None,
     take_output: TypedNames = (),

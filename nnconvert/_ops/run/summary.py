@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nnconvert._model.brief import brief
 from nnconvert._ops.run.runner import Output
 
 _SAMPLES_SHOWN = 10
 
 
+@brief
 @dataclass(frozen=True)
 class OutputSummary:
     """`min`, `mean` and `max` are of the finite values."""

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar, get_args
+from typing import Literal, TypeVar, get_args
 
 from nnconvert._errors import UsageError
 from nnconvert._layers.window import Axis, Convention, Op, Pads, Same, Slide
 from nnconvert._layers.window_advice import formula
+from nnconvert._model.brief import brief
 from nnconvert._model.tensor import Shape
 from nnconvert._ops.window_shape.answers import (
     USUAL_SIZE,
@@ -101,6 +102,7 @@ _COMMON_SIZES = (7, 14, 28, 32, 56, 64, 112, 128, 224, 256, 299, 512)
 _POOLS_BY_ITS_KERNEL = ("torch", "tensorflow", "all")
 
 
+@brief
 @dataclass(frozen=True)
 class WindowShape:
     """Tuples hold one item for each spatial axis. `output`, `pads` and `shape` are None unless there is one answer."""
@@ -127,11 +129,11 @@ def window_shape(
     padding: Sizes | str = 0,
     ceil: bool = False,
     output_padding: Sizes | None = None,
-    op: str = "conv",
-    convention: str = "torch",
+    op: Op = "conv",
+    convention: Convention | Literal["all"] = "torch",
     channels: int | None = None,
     batch: int | None = None,
-    layout: str = "nchw",
+    layout: Literal["nchw", "nhwc"] = "nchw",
 ) -> WindowShape:
     """Works out one layer's output size and padding, or with no `input` those for a range of common sizes.
 

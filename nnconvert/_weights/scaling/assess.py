@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from nnconvert._model.brief import brief
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.module import join
 from nnconvert._model.rates import Group, Rates
@@ -21,6 +22,7 @@ class Activation:
     gain: float | None  # of a convolution or a Linear: its output's rms over its input's
 
 
+@brief
 @dataclass(frozen=True)
 class LayerScale:
     """A scale multiplies the learning rate (in PyTorch, the optimizer's largest); 0 is frozen and None unknown."""
@@ -32,6 +34,7 @@ class LayerScale:
     statistics: dict[str, Statistics]  # of its own tensors, by their last name
 
 
+@brief
 @dataclass(frozen=True)
 class Scaling:
     layerwise_scaled: bool
