@@ -26,6 +26,8 @@ def read_contents(path: Path, **companions: Path | None) -> Contents:
 def _source(path: Path) -> Source:
     if not isinstance(path, Address):
         return Source(path)
+    if path.source and not path.typed:  # found under an address that is open, and to be read at the same commit
+        return path.source
     from nnconvert._formats.remote import open_address
 
     return open_address(path)

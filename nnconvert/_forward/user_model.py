@@ -14,6 +14,7 @@ from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.inputs import InputSpec
 from nnconvert._progress import Progress
 from nnconvert._runtime.chance import drawn_at_random
+from nnconvert._runtime.load_pretrained import is_from_transformers, load_pretrained
 from nnconvert._runtime.load_weights import differences, load_unlisted, load_weights
 from nnconvert._runtime.prepare import own_copy, part_of
 from nnconvert._runtime.project.source import CODE_SUFFIXES
@@ -35,12 +36,18 @@ def user_model(
         return build_from_project(checkpoint, code, inputs, command, progress)
     if code.model is None:
         return UserModel(load_trusted(checkpoint, trust_code=code.trust_code), [])
-    build = _builder(checkpoint, code, code.model.strip(), command)
+    name = code.model.strip()
+    build = _builder(checkpoint, code, name, command)
 
     def loaded() -> tuple["nn.Module", list[str]]:
         model, notes = build()
         model = _narrowed(model, checkpoint)
-        notes += load_weights(model, checkpoint.tensors) + differences(model, checkpoint.module)
+        try:
+            notes += load_weights(model, checkpoint.tensors) + differences(model, checkpoint.module)
+        except UsageError:
+            if not (name.endswith(".from_pretrained") and is_from_transformers(model)):
+                raise
+            return load_pretrained(model, checkpoint.tensors)
         load_unlisted(model, checkpoint.module)
         return model, notes
 

@@ -107,6 +107,7 @@ def test_a_torch_model_gets_the_size_that_its_layers_need(cli):
         "cat\nred fox\ndog\n",
         "\ufeffcat\r\n\r\nred fox \r\ndog",
         'id,name\n2,dog\n0,cat\n1,"red fox"\n',
+        "Name;label;note\ndog;2;a\ncat;0;b\nred fox;1;c",
         "1 cat\n2 red fox\n3 dog",
         "{0: 'cat',\n 1: 'red fox',\n 2: 'dog'}",
         '["cat", "red fox", "dog"]',

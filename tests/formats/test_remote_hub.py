@@ -145,3 +145,13 @@ def test_the_cache_is_filled_and_read_and_serves_offline(cli, hub, monkeypatch):
     hub.front.requests.clear()
     assert values_of(nnconvert.open("hf://org/tiny")) == {1}
     assert hub.front.requests == []
+
+
+def test_a_repository_of_several_models_gives_a_table_from_one_commit(cli, hub):
+    hub.commit({f"{name}.safetensors": save({"w": np.ones(size, "float32")}) for name, size in [("a", 2), ("b", 3)]})
+    rows = json.loads(cli("inspect", "hf://org/tiny", "--json").out)["files"]
+    assert [(row["file"], row["parameters"]) for row in rows] == [
+        ("hf://org/tiny/a.safetensors", 2),
+        ("hf://org/tiny/b.safetensors", 3),
+    ]
+    assert sum("/resolve/main/" in request.path for request in hub.front.requests) == 1

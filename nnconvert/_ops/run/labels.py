@@ -1,9 +1,11 @@
 """The names of a classifier's classes, from `--labels` or from the config beside the weights."""
 
+import csv
 import json
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +17,7 @@ from nnconvert._model.source import Source
 from nnconvert._ops.run.images.configs import beside
 
 _JSON_START = re.compile(r'\s*[\[{]\s*["\[]')
+_LABEL_TITLE = re.compile(r"((display|class|label)[ _]?)?(name|label|class|category)\s*", re.IGNORECASE)
 # Also a line of a Python dict, as the ImageNet labels are often kept.
 _NUMBERED = re.compile(r"""\{?\s*"?(\d{1,9})"?\s*[:,;|\s]\s*(.+?)[,}]?""")
 
@@ -50,14 +53,28 @@ def _read_labels(file: Source) -> list[str]:
             raise UnreadableError(f"this is not valid JSON: {error}.") from None
         names = _names_in(value) or _in_order(value)
     else:
-        names = _lines(text)
+        lines = [line for line in text.splitlines() if line.strip(" \t,;")]
+        names = _columns(lines) or _lines(lines)
     if not names:
         raise UnreadableError("it holds no labels. Give one a line, or a JSON list, or an object by class number.")
     return names
 
 
-def _lines(text: str) -> list[str]:
-    lines = [label for line in text.splitlines() if (label := line.strip().strip(",;").strip())]
+def _columns(lines: list[str]) -> list[str] | None:
+    """The labels in a table whose heading names their column; by its column of numbers, if it has one."""
+    for separator in ",;\t":
+        with suppress(csv.Error, ValueError):  # rows of several lengths are no table
+            columns = list(zip(*csv.reader(lines, delimiter=separator, skipinitialspace=True), strict=True))
+            numbers = [cells for _, *cells in columns if all(cell.strip().isdecimal() for cell in cells)]
+            named = [cells for title, *cells in columns if _LABEL_TITLE.fullmatch(title) and cells not in numbers]
+            if named and len(columns) > 1:
+                names = [cell.strip() for cell in named[0]]
+                return _in_order(dict(zip(map(str.strip, numbers[0]), names, strict=True))) if numbers else names
+    return None
+
+
+def _lines(lines: list[str]) -> list[str]:
+    lines = [line.strip().strip(",;").strip() for line in lines]
     parts = [_NUMBERED.fullmatch(line) for line in lines]
     first = next((n for n, found in enumerate(parts) if found), len(parts))  # what stands above is a heading
     numbered = [(found[1], _unquoted(found[2])) for found in parts[first:] if found]
