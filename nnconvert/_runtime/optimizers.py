@@ -1,8 +1,9 @@
 """The libraries that rewrite a whole ONNX model, and run onnxruntime to do so."""
 
+import copy
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,18 +15,23 @@ from nnconvert._runtime.quiet import quiet
 
 
 def slim(model: onnx.ModelProto) -> onnx.ModelProto:
+    """By onnxslim, which leaves the fewest nodes. Where that fails, by onnxscript's optimizer."""
     import onnxslim
 
-    with _reported("onnxslim", "--simplify"):
-        slimmed: onnx.ModelProto = onnxslim.slim(model)
-    return slimmed
+    with suppress(UnsupportedError), _reported("onnxslim", "--simplify"):
+        slimmed: onnx.ModelProto = onnxslim.slim(copy.deepcopy(model))
+        return slimmed
+    from onnxscript.optimizer import optimize
+
+    with _reported("onnxscript's optimizer", "--simplify"):
+        return optimize(model)
 
 
 def quantize_activations(
     model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto], feeds: Iterator[Mapping[str, Array]], per_channel: bool
 ) -> onnx.ModelProto:
     """With QuantizeLinear and DequantizeLinear around each of `nodes`."""
-    from onnxruntime.quantization import quantize_static
+    from onnxruntime.quantization import QuantType, quantize_static
 
     with _reported("onnxruntime's quantizer", "--calibrate"), tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
@@ -36,6 +42,8 @@ def quantize_activations(
             op_types_to_quantize=list({node.op_type for node in nodes}),
             nodes_to_quantize=[node.name for node in nodes],
             per_channel=per_channel,
+            activation_type=QuantType.QUInt8,  # with signed ones, a product that gives floats finds no int8 kernel
+            reduce_range=True,  # 7 bits for the weights: on x86 without VNNI, sums of 8 overflow
             calibration_providers=["CPUExecutionProvider"],
             extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul", "Gemm"]},
         )
