@@ -1,15 +1,17 @@
 """Exports each recorded case with some flags, and compares the file with the case's own io.npz.
 
-python tests/measure/old_opsets.py FOLDER [TEXT] [VARIANT...]
+python tests/measure/old_opsets.py FOLDER [REGEX] [VARIANT...]
 
-FOLDER holds cases in the layout of fixtures/; TEXT picks among their paths. Only those that export with no flag count.
+FOLDER holds cases in the layout of fixtures/; REGEX picks among their paths. Only those that export with no flag count.
 """
 
 import json
+import re
 import sys
 import tempfile
 import warnings
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -54,18 +56,25 @@ def outcome(source, recorded, out, tolerance, **flags):
         return f"TRACEBACK: {error!r:.250}"
 
 
+def code_flags(case, folder):
+    if "model" in case:
+        module, name = case["model"].split(":")
+        return {"model": f"{folder / module}.py:{name}", "args": case.get("args", {})}
+    return {"code": folder / case["code"]} if "code" in case else {"trust_code": case.get("trust_code", False)}
+
+
 def main(folder, text="", *variants):
     counts = {variant: Counter() for variant in variants or ("11", "13")}
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch, "model.onnx")
-        for record in sorted(path for path in Path(folder).glob("*/*/io.npz") if text in str(path)):
-            source = record.parent / json.loads(record.with_name("case.json").read_text())["file"]
-            recorded = dict(np.load(record))
-            if outcome(source, recorded, out, 1e-3, verify=False) != "right":
+        for record in sorted(path for path in Path(folder).glob("*/*/io.npz") if re.search(text, str(path))):
+            case, recorded = json.loads(record.with_name("case.json").read_text()), dict(np.load(record))
+            export = partial(outcome, record.parent / case["file"], recorded, out, **code_flags(case, record.parent))
+            results = {name: export(TOLERANCES.get(name, 1e-3), **VARIANTS[name]) for name in counts}
+            if "right" not in results.values() and export(1e-3) != "right":
                 continue
-            for variant, count in counts.items():
-                result = outcome(source, recorded, out, TOLERANCES.get(variant, 1e-3), **VARIANTS[variant])
-                count[result.partition(":")[0]] += 1
+            for variant, result in results.items():
+                counts[variant][result.partition(":")[0]] += 1
                 if result != "right":
                     print(variant, f"{record.parent.parent.name}/{record.parent.name}", result, flush=True)
     for variant, count in counts.items():

@@ -76,6 +76,13 @@ class Editor:
         self._names.add(name)
         return name
 
+    def name_nodes(self) -> None:
+        """Gives each node a name of its own, where it has none or shares one."""
+        seen = {""}
+        for node in all_nodes(self.proto):
+            node.name = self.new_name(node.name or node.op_type) if node.name in seen else node.name
+            seen.add(node.name)
+
     def constant(self, values: Any, dtype: Any = np.int64) -> str:
         array = np.asarray(values, dtype)
         key = array.dtype, array.shape, array.tobytes()

@@ -58,8 +58,7 @@ def _with_int8_weights(model: OnnxModel) -> OnnxModel:
 def _with_int8_activations(model: OnnxModel, samples: Iterable[Sequence[Array]]) -> OnnxModel:
     """Each product with weights computes in int8, in the range that its input took on `samples`."""
     editor = Editor(model)
-    for node in editor.graph.node:
-        node.name = editor.new_name(node.name or node.op_type)  # the quantizer picks nodes by their names
+    editor.name_nodes()  # the quantizer picks nodes by their names
     chosen = list(_nodes_to_quantize(editor))
     if not chosen:
         return model

@@ -15,4 +15,5 @@ def simplified(model: OnnxModel, flag: str = "--simplify") -> OnnxModel:
     slimmed.ir_version = editor.proto.ir_version
     del slimmed.graph.value_info[:]  # its inference merges sizes that need not be equal, and runtimes trust these
     editor.take_whole(slimmed)
+    editor.name_nodes()  # it names new nodes after old ones
     return editor.finish()
