@@ -114,3 +114,17 @@ def test_a_model_that_draws_random_numbers_is_not_said_to_match():
     result = changed(opset=13)
     assert (result.proof.level, result.changes.error) == ("shapes", None)
     assert "random numbers" in result.notes[-1]
+
+
+def test_a_second_quantization_says_that_it_saved_nothing():
+    save_onnx("(float[n, 400] x) => (float[n, 400] y) { y = MatMul(x, w) }", w=normal(400, 400))
+    assert changed(dtype="int8").notes == []
+    assert "saves next to nothing" in nnconvert.export("out.onnx", "again.onnx", dtype="int8").notes[0]
+
+
+def test_simplify_goes_on_where_onnxslim_fails(monkeypatch):
+    monkeypatch.setattr("onnxslim.slim", lambda model: [][0])
+    save_convnet()
+    changed(simplify=True)
+    assert "BatchNormalization" not in operators()
+    assert_same(normal(2, 3, 8, 8))

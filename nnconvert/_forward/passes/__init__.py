@@ -10,11 +10,13 @@ from nnconvert._forward.onnx_model import OnnxModel
 from nnconvert._forward.passes.names import with_names
 from nnconvert._forward.passes.outputs import pruned, with_outputs
 from nnconvert._model.dtype import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8
+from nnconvert._model.graph import Graph
 from nnconvert._model.inputs import InputSpec, in_order_of, shapes_in
 
 if TYPE_CHECKING:
     from nnconvert._model.arrays import Array
 
+_SMALL_MODEL_BYTES, _LEAST_SHRINKING = 100_000, 0.9
 # Gives the user's samples for a model's inputs, batch by batch, as often as it is called.
 Samples = Callable[[OnnxModel], Iterable[Sequence["Array"]]]
 
@@ -44,7 +46,7 @@ def apply_passes(model: OnnxModel, forward: Forward, request: OnnxRequest, sampl
         model = freed
         passes.append("dynamic")
     model = _in_opset(model, forward, request, passes)
-    model = _in_dtype(model, forward.is_onnx, request, samples, passes)
+    model = _noting_waste(model, _in_dtype(model, forward.is_onnx, request, samples, passes), request)
     model = _with_ports(model, forward, request, passes)
     if request.metadata:
         from nnconvert._forward.passes.ports import with_metadata
@@ -109,6 +111,21 @@ def _in_dtype(
         model = to_int8(model, samples(model) if samples and request.calibrate else None, request.opset is None)
         passes.append("int8")
     return model
+
+
+def _noting_waste(before: OnnxModel, after: OnnxModel, request: OnnxRequest) -> OnnxModel:
+    if request.dtype not in (FLOAT16, INT8):
+        return after
+    size, new_size = _stored_bytes(before), _stored_bytes(after)
+    if size < _SMALL_MODEL_BYTES or new_size < _LEAST_SHRINKING * size:
+        return after
+    note = f"{request.dtype} saves next to nothing: the weights are narrow already, do not fit it, or lie in branches."
+    return replace(after, notes=[*after.notes, note])
+
+
+def _stored_bytes(model: OnnxModel) -> int:
+    structure = 0 if isinstance(model.structure, Graph) else model.structure.ByteSize()
+    return structure + sum(tensor.nbytes for tensor in model.weights.values())
 
 
 def _with_ports(model: OnnxModel, forward: Forward, request: OnnxRequest, passes: list[str]) -> OnnxModel:

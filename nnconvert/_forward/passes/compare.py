@@ -99,7 +99,10 @@ def compare_with_original(
         was_said = original.proof and original.proof.level == "shapes" and differences
         unproven = unproved(replace(model, proof=proof), [str(doubt)])
         return replace(unproven, notes=model.notes) if was_said else unproven, changes
-    return replace(model, proof=_carried_over(original.proof, proof, changed.passes)), changes
+    proof = _carried_over(original.proof, proof, changed.passes)
+    if original.proof and original.proof.level == "original":  # freeing its batch was a change too
+        changes = replace(changes, error=proof.error)
+    return replace(model, proof=proof), changes
 
 
 def _trials(changed: Changed, original: Session, tolerance: Tolerance) -> tuple[list[list[Array]], str | None]:

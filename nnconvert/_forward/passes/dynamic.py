@@ -22,7 +22,7 @@ from nnconvert._model.notes import FixedSizeNote
 from nnconvert._model.random_inputs import random_inputs
 from nnconvert._model.tensor import Shape
 from nnconvert._runtime.session import Session
-from nnconvert._wording import listing, shape_text
+from nnconvert._wording import shape_text
 
 Places = set[tuple[int, int]]  # each an input and one of its axes
 _MOST_CHANNELS = 4  # of a picture whose channels come last
@@ -128,7 +128,7 @@ def _joined(parts: Sequence[Array], axis: int) -> Array:
 def _with_free_sizes(model: OnnxModel, places: Places) -> OnnxModel:
     """Only a graph that holds no trace of these sizes, since the original cannot say what is right at others."""
     names = {(n, a): _roles(model.inputs[n]).get(a, f"{model.inputs[n].name}_axis{a}") for n, a in sorted(places)}
-    problem = f"the {listing(list(dict.fromkeys(names.values())))} cannot be freed"
+    problem = f"the {' and '.join(dict.fromkeys(names.values()))} cannot be freed"
     axes = [[names.get((n, a), size) for a, size in enumerate(port.axes)] for n, port in enumerate(model.inputs)]
     shapes = [tuple(s * (1 + ((n, a) in places)) for a, s in enumerate(p.shape)) for n, p in enumerate(model.inputs)]
     if node := _baking_node(model, shapes):

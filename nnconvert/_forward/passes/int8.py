@@ -50,7 +50,7 @@ def _with_int8_weights(model: OnnxModel) -> OnnxModel:
     if not any(
         tensor.dtype.kind in ("int", "uint") and tensor.dtype.itemsize == 1 for tensor in editor.weights.values()
     ):
-        raise UnsupportedError("the model has no convolution, matrix or embedding to quantize. Leave out --dtype.")
+        raise UnsupportedError("its main graph stores no kernel, matrix or embedding to quantize. Leave out --dtype.")
     set_items(editor.graph.node, [*nodes, *editor.graph.node])
     return editor.finish()
 

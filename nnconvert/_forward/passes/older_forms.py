@@ -148,8 +148,9 @@ def _layer_norm(d: Downgrade, node: NodeProto) -> bool:
 
 
 def _cast_like(d: Downgrade, node: NodeProto) -> bool:
-    d.add("Cast", node.input[0], to=d.element_type(node.input[1]), output=node.output[0])
-    return False
+    node.op_type = "Cast"
+    set_attributes(node, to=d.element_type(node.input.pop()))
+    return True
 
 
 def _refusing(name: str, value: str) -> Callable[[Downgrade, NodeProto], bool]:
