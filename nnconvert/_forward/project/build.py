@@ -15,7 +15,7 @@ from nnconvert._forward.model_code import ModelCode
 from nnconvert._forward.project import choice, report, typed, whole
 from nnconvert._forward.project.factories import Factory, defaults_of, factory_of
 from nnconvert._forward.project.hints import find_hints
-from nnconvert._forward.project.matching import Candidate, find_candidates, parts_with_a_class, views
+from nnconvert._forward.project.matching import MOST_UNLIKELY, Candidate, find_candidates, parts_with_a_class, views
 from nnconvert._forward.project.passed_over import passed_over
 from nnconvert._forward.project.project import Project
 from nnconvert._forward.project.recipes import find_recipes
@@ -31,8 +31,6 @@ from nnconvert._runtime.load_weights import differences, load_unlisted
 from nnconvert._runtime.prepare import prepared
 from nnconvert._runtime.project.stand_ins import MissingPackageError
 from nnconvert._runtime.project.trial import Gap
-
-MOST_UNLIKELY = 40  # candidates whose text does not show all the names
 
 
 def build_from_project(
@@ -151,6 +149,7 @@ def _rounds(search: Search, tensors: Mapping[str, Tensor], model: str | None) ->
 
 def _factories(search: Search, candidates: list[Candidate]) -> Iterator[Factory]:
     for candidate in candidates:
+        search.check_time()
         try:
             yield from filter(None, [factory_of(search.project, candidate)])
         except (CodeError, MissingPackageError) as error:

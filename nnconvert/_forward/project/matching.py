@@ -14,6 +14,7 @@ from nnconvert._runtime.project.source import calls_in, dotted_name, last_name
 from nnconvert._runtime.project.steps import Definition, does_work, flat_steps
 
 MOST_PARSED = 300  # files, for each kind of question
+MOST_UNLIKELY = 40  # candidates whose text does not show all the names
 _FACTORY_DEPTH = 3
 _MOST_PARTS = 8
 _NAMING_CALLS = ("add_module", "register_module", "register_buffer", "register_parameter", "setattr", "__setattr__")
@@ -47,18 +48,17 @@ def views(tensors: Mapping[str, Tensor]) -> dict[str, set[str]]:
 def find_candidates(files: Files, tensors: Mapping[str, Tensor]) -> list[Candidate]:
     """The likeliest first."""
     by_prefix = views(tensors)
-    paths = _files_with_names(files, tensors)
+    paths = _files_with_names(files, tensors, by_prefix)
     found = {c: None for path in paths for c in _classes(files, path, by_prefix)}
-    for _ in range(_FACTORY_DEPTH):
-        by_name = {candidate.node.name: candidate for candidate in reversed(found)}
-        known = len(found)
-        if not known:
-            break
-        for path in files.mentioning({name for name, c in by_name.items() if c.is_likely} or by_name, MOST_PARSED):
+    expanded: set[Candidate] = set()
+    for _ in range(_FACTORY_DEPTH):  # subclasses and factories of what was found last
+        fresh = [candidate for candidate in found if candidate not in expanded]
+        likely = [candidate for candidate in fresh if candidate.is_likely]
+        names = {candidate.node.name for candidate in likely or fresh[:MOST_UNLIKELY]}
+        expanded.update(fresh)
+        for path in files.mentioning(names, MOST_PARSED if likely else MOST_UNLIKELY) if names else ():
             found |= dict.fromkeys(_classes(files, path, by_prefix))
             found |= dict.fromkeys(_factories(files, path, list(found)))
-        if len(found) == known:
-            break
     taken = {candidate.node for candidate in found}
     for path in files.mentioning(_LIBRARY_MARKS, MOST_PARSED // 10):
         found |= dict.fromkeys(c for c in _library_factories(files, path, by_prefix) if c.node not in taken)
@@ -95,15 +95,24 @@ def returned_calls(function: ast.FunctionDef) -> list[ast.Call]:
     return [call for value in (*returned, *assigned) for call in calls_in(value)]
 
 
-def _files_with_names(files: Files, tensors: Mapping[str, Tensor]) -> list[Path]:
-    """Those with a class and the most of the checkpoint's words."""
+def _files_with_names(files: Files, tensors: Mapping[str, Tensor], by_prefix: Mapping[str, set[str]]) -> list[Path]:
+    """Those with a class that have all top-level names, then those with the most of the checkpoint's words."""
     steps = (step for name in tensors for step in name.split(".")[:-1] or [name])
     words = list(dict.fromkeys(step.rstrip("0123456789_") for step in steps if not step.isdigit()))[:40]
     with_classes = [path for path in files.code if "class " in files.text(path)]
     scores = {
         path: sum(word in files.text(path) for word in words) + ("forward" in files.text(path)) for path in with_classes
     }
-    return sorted(filter(scores.get, scores), key=lambda path: -scores[path])[:MOST_PARSED]
+    ranked = sorted(filter(scores.get, scores), key=lambda path: -scores[path])
+    complete = [path for path in ranked if any(_sets_all(files.text(path), tops) for tops in by_prefix.values())]
+    return list(dict.fromkeys([*complete[:MOST_PARSED], *ranked[:MOST_UNLIKELY]]))
+
+
+def _sets_all(text: str, tops: set[str]) -> bool:
+    return all(
+        "Sequential" in text if top.isdigit() else f".{top}" in text or f'{top}"' in text or f"{top}'" in text
+        for top in tops
+    )
 
 
 def _classes(files: Files, path: Path, by_prefix: Mapping[str, set[str]]) -> Iterator[Candidate]:
@@ -122,7 +131,8 @@ def _names_set_by(files: Files, path: Path, node: ast.ClassDef, depth: int) -> t
         return known
     names = {n.attr for n in ast.walk(node) if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store)}
     is_open = False
-    for call in calls_in(node):
+    text = files.text(path)
+    for call in calls_in(node) if any(word in text for word in _NAMING_CALLS) else ():
         if dotted_name(call.func).removeprefix("self.") in _NAMING_CALLS:
             spelt = {arg.value for arg in call.args[:2] if isinstance(arg, ast.Constant) and isinstance(arg.value, str)}
             names, is_open = names | spelt, is_open or not spelt
@@ -160,8 +170,10 @@ def _factories(files: Files, path: Path, known: list[Candidate]) -> Iterator[Can
     taken = {(candidate.node, candidate.prefix) for candidate in known}
     for node in _functions(files, path):
         called = {last_name(call.func) for call in returned_calls(node)}
-        for built in sorted(known, key=lambda c: (not c.is_likely, c.path != path)):
-            if built.node.name in called and (node, built.prefix) not in taken:
+        for built in sorted(
+            (c for c in known if c.node.name in called), key=lambda c: (not c.is_likely, c.path != path)
+        ):
+            if (node, built.prefix) not in taken:
                 taken.add((node, built.prefix))
                 yield Candidate(path, node, built.prefix, built.is_likely, built)
 

@@ -47,7 +47,7 @@ class Search:
         """Adds to `fits`. Stated values are overruled only where that could still be the best fit."""
         starts: dict[tuple[Factory, str, str], Start] = {}
         for factory in factories:
-            self._check_time()
+            self.check_time()
             typed = (
                 self._typed if isinstance(self._typed, dict) else dict(zip(factory.defaults, self._typed, strict=False))
             )
@@ -108,7 +108,7 @@ class Search:
     def _measure(self, factory: Factory, tensors: Mapping[str, Tensor], values: dict[str, Any]) -> Gap:
         key = factory, key_of(values)
         if key not in self._gaps:
-            self._check_time()
+            self.check_time()
             self._gaps[key] = self._gap(factory, tensors, values)
             if isinstance(error := self._gaps[key], CodeError) and self._is_curable(error):
                 self._gaps[key] = self._gap(factory, tensors, values)
@@ -132,7 +132,7 @@ class Search:
         except MissingPackageError as error:
             return CodeError(str(error))
 
-    def _check_time(self) -> None:
+    def check_time(self) -> None:
         if time.process_time() > self._deadline:
             raise OutOfTimeError
 
