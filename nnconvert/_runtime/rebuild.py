@@ -60,7 +60,8 @@ class Rebuilder:
         nn.Module.__init__(built)
         for name, value in stored.attributes.items():
             data = _NOT_DATA if name in vars(built) else self.data(value, 0)
-            if callable(getattr(kind, name, None)) or (data is _NOT_DATA and name == "activation"):
+            hides_method = callable(getattr(kind, name, None)) and name != "type"  # YOLO labels its layers so
+            if hides_method or (data is _NOT_DATA and name == "activation"):
                 raise _cannot(path, f"its {name} is replaced by other code")
             if data is not _NOT_DATA:
                 vars(built)[name] = data

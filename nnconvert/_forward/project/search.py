@@ -54,14 +54,9 @@ class Search:
             for start in find_starts(self.project, factory, typed):
                 starts.setdefault((factory, key_of(start.values), str(start.unknown)), start)
         pending = sorted(starts.values(), key=lambda start: (len(start.factory.prefix), -start.rank))
-        unsolved: list[Attempt] = []
-        for done, start in enumerate(pending):
-            self._report(done, 2 * len(pending))
-            if self._may_win(start, start.rank) and (attempt := self._first(start)):
-                (self.fits if attempt.fits else unsolved).append(attempt)
-                if attempt.fits and attempt.gap.spare:
-                    unsolved.append(attempt)
-        self._overrule(unsolved)
+        # Starts that lack values take many builds, and a fit among the others may make them needless.
+        for group in ([s for s in pending if not s.unknown], [s for s in pending if s.unknown]):
+            self._overrule(self._as_stated(group))
         for miss in [] if self.fits else sorted(self.misses, key=lambda miss: miss.distance)[:_MOST_SOLVED]:
             if (attempt := self.solver(miss.start).escaped(miss)).fits:
                 self.fits.append(attempt)
@@ -80,6 +75,16 @@ class Search:
         prefix = factory.prefix
         return {name.removeprefix(prefix): tensor for name, tensor in self._tensors.items() if name.startswith(prefix)}
 
+    def _as_stated(self, starts: list[Start]) -> list[Attempt]:
+        """Adds those that fit to `fits`, and gives those that other values could bring nearer."""
+        unsolved = []
+        for done, start in enumerate(starts):
+            self._report(done, 2 * len(starts))
+            if self._may_win(start, start.rank) and (attempt := self._first(start)):
+                self.fits += [attempt] if attempt.fits else []
+                unsolved += [attempt] if not attempt.fits or attempt.gap.spare else []
+        return unsolved
+
     def _overrule(self, unsolved: list[Attempt]) -> None:
         tries: dict[Factory, int] = {}
         for done, attempt in enumerate(sorted(unsolved, key=lambda attempt: attempt.distance)):
@@ -89,9 +94,18 @@ class Search:
             own = set(map(without_numbers, attempt.gap.shapes))
             wanted = set(map(without_numbers, self.tensors_for(start.factory)))
             is_far = len(own & wanted) < (len(own | wanted) / 3 if self.fits else 1)
+            is_far |= self._is_another_size(attempt)
             if self._may_win(start, start.rank_if_changed) and not is_far and tries[start.factory] <= _MOST_SOLVED:
                 attempt = self.solver(start).overruled(attempt)
             (self.fits if attempt.fits else self.misses).append(attempt)
+
+    def _is_another_size(self, attempt: Attempt) -> bool:
+        """A function for a deeper or shallower model, beside one that fits on no worse evidence."""
+        start, gap = attempt.start, attempt.gap
+        is_other = not start.factory.is_class and len(gap.missing) + len(gap.extra) > len(gap.shapes) / 5
+        return is_other and any(
+            f.start.factory is not start.factory and f.rank >= start.rank_if_changed for f in self.fits
+        )
 
     def _may_win(self, start: Start, rank: int) -> bool:
         return all((-len(start.factory.prefix), 0, rank) >= _merit(fit) for fit in self.fits)

@@ -95,6 +95,8 @@ def _at_site(project: Project, factory: Factory, site: Site) -> Start:
         rank, changed = HINTED, DEFAULTS
     elif near > 0:
         rank, changed = NAMED + near, STATED + near
+    elif is_in_factory and site.unknown and site.place.path == factory.path:  # that function is a candidate itself
+        rank, changed = GUESSED, GUESSED
     elif near < 0 or (is_in_factory and (site.place.path == factory.path or site.passes_more)):
         rank, changed = DEFAULTS, GUESSED + (near < 0)
     else:
