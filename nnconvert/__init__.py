@@ -20,6 +20,7 @@ if _typing.TYPE_CHECKING:
     from nnconvert._forward.architectures import Architecture as Architecture
     from nnconvert._forward.built_model import ModelOrigin as ModelOrigin
     from nnconvert._forward.export import OnnxExport as OnnxExport
+    from nnconvert._forward.export import OnnxPart as OnnxPart
     from nnconvert._forward.export import OnnxValue as OnnxValue
     from nnconvert._forward.proof import Changes as Changes
     from nnconvert._forward.proof import Proof as Proof
@@ -76,7 +77,7 @@ _HOMES = {
     "_formats.open": ("open",),
     "_forward.architectures": ("Architecture",),
     "_forward.built_model": ("ModelOrigin",),
-    "_forward.export": ("OnnxExport", "OnnxValue"),
+    "_forward.export": ("OnnxExport", "OnnxPart", "OnnxValue"),
     "_forward.proof": ("Changes", "Proof"),
     "_frontends.input_shape.fitting": ("FittingSizes",),
     "_model.checkpoint": ("Checkpoint",),

@@ -72,6 +72,12 @@ def command(
             metavar="INPUT", help="Samples, so that int8 takes in the activations; repeatable.", rich_help_panel=_ONNX
         ),
     ] = None,
+    kv_cache: Annotated[
+        bool,
+        typer.Option(
+            "--kv-cache", help="A causal language model takes and gives its keys and values.", rich_help_panel=_ONNX
+        ),
+    ] = False,
     reference: Annotated[
         Path | None,
         typer.Option(metavar="IO.npz", help="Compare with your own input0.. and output0..", rich_help_panel=_ONNX),
@@ -135,6 +141,7 @@ def command(
             reference=reference,
             verify=not no_verify,
             device=device,
+            kv_cache=kv_cache,
         )
     print_notes(result.notes)
     if as_json:

@@ -1,13 +1,20 @@
 """What an ONNX export wrote, and last of all what was proved."""
 
 from nnconvert._cli.terminal import Line, Styled, print_lines, table
-from nnconvert._forward.export import OnnxExport
+from nnconvert._forward.export import OnnxExport, OnnxPart
 from nnconvert._forward.onnx_model import axes_text
 from nnconvert._forward.proof import WORDINGS, Changes, Proof
 from nnconvert._wording import bytes_text, plural, shape_text
 
 
 def show(result: OnnxExport) -> None:
+    for part in result.parts:
+        _show_graph(part)
+    if not result.parts:
+        _show_graph(result)
+
+
+def _show_graph(result: OnnxExport | OnnxPart) -> None:
     model, *data = result.files
     beside = f" with its weights in {data[0].name}" if data else ""
     guess = [Styled(", fixed at a guessed input size", "yellow")] if result.fixed_at_guess else []
@@ -32,7 +39,7 @@ def _changes(changes: Changes, size: int) -> list[Line]:
 
 
 def _verdict(proof: Proof) -> list[Line]:
-    runs = " and ".join(shape_text(shapes[0]) for shapes in proof.input_shapes if shapes)
+    runs = " and ".join(dict.fromkeys(shape_text(shapes[0]) for shapes in proof.input_shapes if shapes))
     found = [f"compared {plural(proof.layers_compared, 'layer')}"] if proof.layers_compared else []
     found += [] if proof.error is None else [f"outputs are within {proof.error:.1e} of their scale"]
     facts = [f"ran {runs or 'it'} on {proof.device}", *(["; ".join(found)] if found else [])]

@@ -1,13 +1,13 @@
 """A model as an ONNX file, with proof."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nnconvert._errors import UsageError, blaming
 from nnconvert._formats.write.onnx import data_path, ir_version
-from nnconvert._formats.write.output import staged_folder
+from nnconvert._formats.write.output import Stage, staged_folder
 from nnconvert._forward.built_model import ModelOrigin
 from nnconvert._forward.forward import Forward, OnnxRequest
 from nnconvert._forward.model_code import ModelCode
@@ -39,6 +39,21 @@ class OnnxValue:
 
 @brief
 @dataclass(frozen=True)
+class OnnxPart:
+    """One of several graphs that an export wrote, such as an encoder. The fields are those of an `OnnxExport`."""
+
+    files: list[Path]
+    bytes: int
+    opset: int
+    inputs: list[OnnxValue]
+    outputs: list[OnnxValue]
+    proof: Proof | None
+    fixed_at_guess: bool
+    changes: Changes | None
+
+
+@brief
+@dataclass(frozen=True)
 class OnnxExport:
     """`files` is the model, then its external data if any. `proof` is None if verification was skipped."""
 
@@ -53,6 +68,7 @@ class OnnxExport:
     model: ModelOrigin | None = None  # where code was searched for it
     fixed_at_guess: bool = False  # the input's size was guessed, and the file takes no other
     changes: Changes | None = None  # where passes changed the model
+    parts: list[OnnxPart] = field(default_factory=list)  # each graph, where there are several
 
 
 def export_onnx(
@@ -64,30 +80,73 @@ def export_onnx(
     reference: Path | None = None,
     force: bool = False,
     progress: Progress | None = None,
+    in_folder: bool = False,
 ) -> OnnxExport:
-    """Nothing is left at `out` unless the verification passes."""
+    """Nothing is left at `out` unless the verification passes.
+
+    `in_folder` if only the folder of `out` was asked for, so that the model's library names the files.
+    """
     _check(request, reference)
     if checkpoint.match is not None:
         raise UsageError("--match picks tensors, and a graph needs all of its own. Use --module for a part.")
     sources = [*checkpoint.contents.files, *filter(None, [reference])]
     sources += [Path(given) for given in request.calibrate if isinstance(given, str | Path)]
     with blaming(checkpoint.path), staged_folder(out.parent, force=force, inputs=sources) as stage:
-        path = stage.path(out.name)
+        if not in_folder:
+            stage.path(out.name)  # refuses a name that is taken before any long work
         recorded = _read_reference(checkpoint, reference, request.dtype) if reference else None
-        for_route = replace(request, inputs=recorded.completing(request.inputs)) if recorded else request
-        forward = resolve(checkpoint, code, "export {} --onnx", for_route.inputs, progress)
+        inputs = recorded.completing(request.inputs) if recorded else request.inputs
+        forward = resolve(checkpoint, code, "export {} --onnx", inputs, progress)
         if request.opset is not None and request.opset != checkpoint.contents.metadata.get("opset"):
             ir_version(request.opset)  # refuses an unknown opset before any long work
-        model, changes = _write(forward, forward.onnx_model(for_route), path, request, recorded, progress)
-        written = [file for file in (path, data_path(path)) if file.exists()]
-        if len(written) > 1:
-            stage.path(written[1].name)
-        size = sum(file.stat().st_size for file in written)
-    files = [out.with_name(file.name) for file in written]
+        planned = (in_folder and forward.library_files(request)) or {out.name: (forward, request)}
+        if len(planned) > 1 and (recorded or request.calibrate):
+            raise UsageError("--reference and --calibrate serve one graph. Write that with -o FILE.onnx.")
+        for name in planned:
+            stage.path(name)
+        parts = [_export_file(stage, name, *plan, recorded, progress) for name, plan in planned.items()]
+        result, notes = parts[0] if len(parts) == 1 else _joined(parts), list[str]()
+        if in_folder and checkpoint.contents.folder:
+            from nnconvert._formats.write.companions import copy_companions
+
+            copy_companions(stage, checkpoint.contents, notes)
+    return replace(result, notes=[*result.notes, *notes])
+
+
+def _export_file(
+    stage: Stage,
+    name: str,
+    forward: Forward,
+    request: OnnxRequest,
+    recorded: "ReferenceRun | None",
+    progress: Progress | None,
+) -> OnnxExport:
+    path = stage.path(name)
+    for_route = replace(request, inputs=recorded.completing(request.inputs)) if recorded else request
+    model, changes = _write(forward, forward.onnx_model(for_route), path, request, recorded, progress)
+    written = [file for file in (path, data_path(path)) if file.exists()]
+    if len(written) > 1:
+        stage.path(written[1].name)
+    files, size = [stage.folder / file.name for file in written], sum(file.stat().st_size for file in written)
     inputs, outputs = _values(model.inputs), _values(model.outputs)
     is_fixed = not request.inputs and _is_fixed_at_guess(model)
     return OnnxExport(
         "onnx", files, size, model.opset, inputs, outputs, model.proof, model.notes, forward.origin, is_fixed, changes
+    )
+
+
+def _joined(parts: list[OnnxExport]) -> OnnxExport:
+    """The first part's inputs, the last one's outputs, and the weakest proof."""
+    proofs = [part.proof for part in parts if part.proof]
+    return replace(
+        parts[0],
+        files=[file for part in parts for file in part.files],
+        bytes=sum(part.bytes for part in parts),
+        outputs=parts[-1].outputs,
+        proof=max(proofs, key=lambda proof: (proof.level == "shapes", proof.error or 0), default=None),
+        notes=list(dict.fromkeys(note for part in parts for note in part.notes)),
+        changes=None,
+        parts=[OnnxPart(*(getattr(part, kept.name) for kept in fields(OnnxPart))) for part in parts],
     )
 
 

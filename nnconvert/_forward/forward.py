@@ -66,6 +66,10 @@ class Forward(ABC):
     def shape_graph(self, inputs: Sequence[InputSpec] | None, taken: Sequence[str] = ()) -> ShapeGraph:
         """The graph that `shapes` follows, as far as the outputs `taken` need it."""
 
+    def library_files(self, request: OnnxRequest) -> dict[str, tuple["Forward", OnnxRequest]]:
+        """What a folder is to hold, by the file names that the model's library looks for. Empty if it has none."""
+        return {}
+
     def torch_model(self, inputs: Sequence[InputSpec] | None) -> TorchModel | None:
         """The model as torch modules that hooks can watch, if it has such."""
         return None

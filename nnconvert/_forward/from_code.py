@@ -16,8 +16,9 @@ from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import FLOAT32
 from nnconvert._model.inputs import BATCH, InputHint, InputSpec
 from nnconvert._model.notes import FixedSizeNote, GuessNote
-from nnconvert._runtime.behaviour import examine, global_tensors
+from nnconvert._runtime.behaviour import Behaviour, examine, global_tensors
 from nnconvert._runtime.call import Call
+from nnconvert._runtime.dynamic_axes import SizeProbe
 from nnconvert._runtime.examples import Examples, find_examples
 from nnconvert._runtime.prepare import has_python_modules, prepared
 from nnconvert._runtime.runner import Runner, torch_runner
@@ -46,7 +47,7 @@ class CodeForward(Forward):
         examples = examples._replace(call=self._call)
         behaviour = examine(examples, self._globals)
         signature = self._signature(examples, behaviour.output_names, request)
-        model = export_with_torch(examples, behaviour, signature, request)
+        model = self._exported(examples, behaviour, signature, request)
         if request.dynamic != "none" and model.inputs and BATCH not in model.inputs[0].axes:
             fixed = f"the model fixes its input at {axes_text(model.inputs[0].axes)}, batch included."
             is_all_fixed = all(isinstance(axis, int) for axis in model.inputs[0].axes)
@@ -85,6 +86,11 @@ class CodeForward(Forward):
             source = f" from {examples.evidence}" if examples.evidence else ""
             notes.append(GuessNote(f"guessed the input {shapes}{source}; --input-shape sets another."))
         return examples, notes
+
+    def _exported(
+        self, examples: Examples, behaviour: Behaviour, signature: Signature, request: OnnxRequest
+    ) -> OnnxModel:
+        return export_with_torch(examples, behaviour, signature, request, SizeProbe(examples))
 
     def _signature(self, examples: Examples, own_outputs: Sequence[str], request: OnnxRequest) -> Signature:
         typed = [spec.name for spec in request.inputs or ()] or [None] * len(examples.ports)

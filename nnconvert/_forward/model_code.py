@@ -18,6 +18,7 @@ class ModelCode:
     trust_code: bool = False
     code: PathLike | None = None
     method: str | None = None
+    kv_cache: bool = False  # a causal model takes and gives the keys and values of earlier tokens
     module: Any = None  # the caller's own nn.Module, which needs no building
 
     def __post_init__(self) -> None:

@@ -81,9 +81,9 @@ def _transformers_flags(checkpoint: Checkpoint) -> str | None:
 
 
 def _as_architecture(architecture: Architecture, command: str) -> Iterator[str]:
-    name = architecture.model.partition(":")[2]
+    package, _, name = architecture.model.partition(":")
     others = f" (and {listing(architecture.lookalikes)})" if architecture.lookalikes else ""
-    yield f"Its names and shapes fit torchvision's {name}{others}. If that is the model:"
+    yield f"Its names and shapes fit {package.partition('.')[0]}'s {name}{others}. If that is the model:"
     yield f"  {command} {architecture.flags}"
     if "aux_logits" in architecture.args:  # these two scale their input only when built with pretrained weights
         yield 'If it started from torchvision\'s weights, add "transform_input": true to --args.'

@@ -1,4 +1,4 @@
-"""The one place that chooses how a model computes: by its stored layers, as an ONNX graph, or through code."""
+"""The one place that chooses how a model computes: by its stored layers, as an ONNX graph, by config or by code."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,7 @@ from nnconvert._errors import UnsupportedError, UsageError
 from nnconvert._forward.forward import Forward
 from nnconvert._forward.from_layers import StoredLayers
 from nnconvert._forward.model_code import ModelCode
+from nnconvert._forward.named import architecture_to_build, kv_cache_error
 from nnconvert._forward.needs_code import command_for, is_loadable_by_torch, needs_code_error
 from nnconvert._frontends.input_shape import lower_with_guess
 from nnconvert._frontends.lower import check_supported
@@ -30,6 +31,12 @@ def resolve(
         raise UsageError(
             "--input-shape takes sizes from 1 up. Give a real batch size, such as 1: the batch stays dynamic."
         )
+    if not code.names_code and (named := architecture_to_build(checkpoint)):
+        from nnconvert._forward.library_forward import library_forward
+
+        return library_forward(checkpoint, named, code, inputs)
+    if code.kv_cache:
+        raise kv_cache_error()
     if not code.names_code and (stored := _stored_forward(checkpoint, code, usage, inputs)):
         if code.method not in (None, "forward"):
             raise UsageError("--method names a method of the model's class. Give that with --code or --model.")

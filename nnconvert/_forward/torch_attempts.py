@@ -40,10 +40,15 @@ class _Attempt(NamedTuple):
 
 
 def export_with_torch(
-    examples: Examples, behaviour: Behaviour, signature: Signature, request: OnnxRequest
+    examples: Examples,
+    behaviour: Behaviour,
+    signature: Signature,
+    request: OnnxRequest,
+    probe: SizeProbe,
+    exporters: Sequence[Exporter] = (),
 ) -> OnnxModel:
-    """With its proof, unless the request wants none."""
-    search = _Search(examples, behaviour, signature, request)
+    """With its proof, unless the request wants none. `exporters` are tried in place of the usual ones."""
+    search = _Search(examples, behaviour, signature, request, probe, exporters)
     allowed = search.allowed_axes()
     is_listed = isinstance(request.dynamic, tuple)
     for axes in [allowed] if is_listed else _choices(allowed):
@@ -63,11 +68,19 @@ def _choices(axes: list[Axis]) -> list[list[Axis]]:
 
 
 class _Search:
-    def __init__(self, examples: Examples, behaviour: Behaviour, signature: Signature, request: OnnxRequest) -> None:
+    def __init__(
+        self,
+        examples: Examples,
+        behaviour: Behaviour,
+        signature: Signature,
+        request: OnnxRequest,
+        probe: SizeProbe,
+        exporters: Sequence[Exporter],
+    ) -> None:
         self._examples, self._behaviour, self._signature, self._request = examples, behaviour, signature, request
-        self._probe = SizeProbe(examples)
+        self._probe = probe
         self._is_as_saved = request.dynamic is None and not request.take_outputs
-        self._exporters = exporters_for(
+        self._exporters = list(exporters) or exporters_for(
             examples.call.module, keeps_saved_axes=self._is_as_saved, may_trace=not behaviour.value_reads
         )
         self._bounds: dict[Place, tuple[int, int | None]] = {}  # those that one exporter found test the other too

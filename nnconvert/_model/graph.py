@@ -1,5 +1,6 @@
 """A model's dataflow, flattened to ONNX operators at one input size."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ class Port(NamedTuple):
     axes: tuple[int | str | None, ...]
     index_range: tuple[int, int] | None = None  # for an input of indices, the lowest and the highest valid one
     counted_axes: tuple[int, ...] = ()  # those that the input's values decide, where `shape` is only the most
+    draw: Callable[[Any, Shape], Any] | None = None  # an input's values from a numpy generator, where not any will do
 
     @property
     def certain_shape(self) -> tuple[int | None, ...]:

@@ -21,6 +21,8 @@ def random_inputs(
     generator = np.random.default_rng(seed)
 
     def values(port: Port, shape: Shape) -> Array:
+        if port.draw:
+            return np.asarray(port.draw(generator, shape))
         if port.index_range or port.dtype.kind != "float":
             lowest, highest = port.index_range or (0, 1)
             indices = generator.integers(lowest, highest, shape, endpoint=True)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, Unpack, ov
 
 from nnconvert._errors import UsageError, blaming
 from nnconvert._formats.open import Model, PathLike, as_checkpoint
+from nnconvert._formats.write.output import names_a_folder
 from nnconvert._formats.write.paths import fills_folder, output_path, target_format
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.choices import Device, FloatName, OutputFormat, WeightFormat
@@ -56,6 +57,7 @@ class _Options(TypedDict, total=False):
     args: str | dict[str, Any] | list[Any] | None
     method: str | None
     trust_code: bool
+    kv_cache: bool
     reference: PathLike | None
     verify: bool
     device: Device
@@ -100,6 +102,7 @@ def export(
     reference: PathLike | None = None,
     verify: bool = True,
     device: Device = "cpu",
+    kv_cache: bool = False,
 ) -> "WeightExport | OnnxExport":
     """Writes `source` as 'onnx', 'safetensors', 'pth' or 'npz': the format `to`, or that of `out`'s extension.
 
@@ -130,6 +133,7 @@ def export(
         "args": args,
         "method": method,
         "reference": reference,
+        "kv-cache": kv_cache,
     }
     for option, value in (for_weights if to == "onnx" else for_onnx).items():
         if value:
@@ -174,9 +178,12 @@ def export(
             calibrate=samples,
             metadata=entries,
         )
-        supplied = ModelCode(model, args, trust_code, code, method, module=module)
+        supplied = ModelCode(model, args, trust_code, code, method, module=module, kv_cache=kv_cache)
         recorded = None if reference is None else Path(reference)
-        result = export_onnx(checkpoint, path, supplied, request, reference=recorded, force=force, progress=progress)
+        in_folder = out is not None and names_a_folder(out)
+        result = export_onnx(
+            checkpoint, path, supplied, request, reference=recorded, force=force, progress=progress, in_folder=in_folder
+        )
     return replace(result, notes=[*notes, *result.notes])
 
 

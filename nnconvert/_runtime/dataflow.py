@@ -14,7 +14,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from nnconvert._runtime.call import flatten
 
 _READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__float__", "__index__", "equal", "allclose"}
-_PASSED_THROUGH = {"torch", "numpy", "nnconvert"}  # their frames stand between the user's line and ours
+_PASSED_THROUGH = {"torch", "numpy", "nnconvert", "warnings"}  # their frames stand between the user's line and ours
 
 
 class Dataflow(TorchFunctionMode):
@@ -38,12 +38,12 @@ class Dataflow(TorchFunctionMode):
             is_written = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
             for tensor in flatten((result, args[0], getattr(args[0], "_base", None)) if is_written else result):
                 self._origins[tensor] = origins | self.origins(tensor)
-            if name in _READS and (place := _reading_line()):
+            if name in _READS and (place := reading_line()):
                 self.value_reads.append(place)
         return result
 
 
-def _reading_line() -> str | None:
+def reading_line() -> str | None:
     """None for torch's own layers, which its exporters know, and for a check that can only stop the run."""
     frame: FrameType | None = sys._getframe(1)
     while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in _PASSED_THROUGH:
@@ -54,6 +54,6 @@ def _reading_line() -> str | None:
         return None
     file, line = frame.f_code.co_filename, frame.f_lineno
     this, following = (linecache.getline(file, number).strip() for number in (line, line + 1))
-    if this.startswith(("assert", "print(")) or (this.startswith("if ") and following.startswith("raise ")):
+    if this.startswith(("assert", "_assert(", "print(")) or (this.startswith("if ") and following.startswith("raise ")):
         return None
     return f"{Path(file).name}, line {line}"

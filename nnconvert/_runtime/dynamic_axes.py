@@ -53,7 +53,7 @@ class SizeProbe:
     def free_axes(self, dynamic: Dynamic) -> list[Axis]:
         """The batch first. Raises UnsupportedError for a listed axis that the model fixes."""
         if not isinstance(dynamic, str):
-            return self.listed_axes(_listed_places(self._ports, dynamic))
+            return self.listed_axes(listed_places(self._ports, dynamic))
         batch = _batch_places(self._ports) if dynamic != "none" else ()
         others = [place for place in _places(self._ports) if place not in batch] if dynamic == "auto" else []
         return self._find(batch, others, is_listed=False)
@@ -171,7 +171,7 @@ def _batch_places(ports: Sequence[Port]) -> tuple[Place, ...]:
     return tuple((n, 0) for n, port in enumerate(ports) if port.shape and port.shape[:1] == ports[0].shape[:1])
 
 
-def _listed_places(ports: Sequence[Port], axes: Sequence[int]) -> list[Place]:
+def listed_places(ports: Sequence[Port], axes: Sequence[int]) -> list[Place]:
     ranks = [len(port.shape) for port in ports]
     for axis in axes:
         if not -max(ranks) <= axis < max(ranks):

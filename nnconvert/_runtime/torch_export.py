@@ -36,8 +36,8 @@ def exporters_for(module: nn.Module, *, keeps_saved_axes: bool, may_trace: bool)
     if isinstance(module, torch.jit.ScriptModule):
         return [_by_tracing, _from_script]
     if isinstance(module, FlatProgram):
-        return [_from_program] if module.was_float32 and keeps_saved_axes else [_by_torch_export]
-    return [_by_torch_export, _by_tracing] if may_trace else [_by_torch_export]
+        return [_from_program] if module.was_float32 and keeps_saved_axes else [by_torch_export]
+    return [by_torch_export, _by_tracing] if may_trace else [by_torch_export]
 
 
 def capture(
@@ -84,12 +84,30 @@ def _is_layer(name: str, module: nn.Module) -> bool:
     return isinstance(module, nn.MultiheadAttention) or dict(module.named_children()).keys() <= {"parametrizations"}
 
 
-def _by_torch_export(call: Call, inputs: Sequence[torch.Tensor], free: Sequence[Place], opset: int) -> Capture:
+def with_taps(call: Call) -> tuple[nn.Module, dict[str, int]]:
+    """A module that also returns what each layer gives, and the `taps` of a Capture, which its run fills."""
     taps: dict[str, int] = {}
     modules = [] if isinstance(call.module, FlatProgram) else call.module.named_modules()
-    layers = {name for name, module in modules if _is_layer(name, module)}
-    axes = tuple({axis: torch.export.Dim.AUTO for n, axis in free if n == at} or None for at in range(len(inputs)))
-    return _convert(_Flat(call, layers, taps.update), tuple(inputs), opset, dynamic_shapes=(axes,))._replace(taps=taps)
+    return _Flat(call, {name for name, module in modules if _is_layer(name, module)}, taps.update), taps
+
+
+def dynamic_shapes(inputs: Sequence[torch.Tensor], free: Sequence[Place]) -> tuple[dict[int, Any] | None, ...]:
+    return tuple({axis: torch.export.Dim.AUTO for n, axis in free if n == at} or None for at in range(len(inputs)))
+
+
+def size_bounds(model: onnx_ir.Model, program: torch.export.ExportedProgram) -> dict[Place, tuple[int, int | None]]:
+    ranges = {str(symbol): sizes for symbol, sizes in program.range_constraints.items()}
+    return {
+        (position, axis): (int(sizes.lower), int(sizes.upper) if sizes.upper.is_Integer else None)
+        for position, value in enumerate(model.graph.inputs)
+        for axis, symbol in enumerate(value.shape or ())
+        if (sizes := ranges.get(str(symbol)))
+    }
+
+
+def by_torch_export(call: Call, inputs: Sequence[torch.Tensor], free: Sequence[Place], opset: int) -> Capture:
+    module, taps = with_taps(call)
+    return _convert(module, tuple(inputs), opset, dynamic_shapes=(dynamic_shapes(inputs, free),))._replace(taps=taps)
 
 
 def _from_program(call: Call, inputs: Sequence[torch.Tensor], free: Sequence[Place], opset: int) -> Capture:
@@ -109,6 +127,13 @@ def _by_tracing(call: Call, inputs: Sequence[torch.Tensor], free: Sequence[Place
     recurrent = {name for name, part in call.module.named_modules() if isinstance(part, nn.RNNBase)}
     taps: dict[str, int] = {}
     module = _as_script(call, inputs) if is_script else _Flat(call, recurrent, taps.update)
+    model = traced(module, inputs, free, opset)
+    for _ in range(sum(taps.values())):
+        model.graph.outputs.pop()
+    return Capture(model, {}, {})
+
+
+def traced(module: Any, inputs: Sequence[torch.Tensor], free: Sequence[Place], opset: int) -> onnx_ir.Model:
     names = [f"input{position}" for position in range(len(inputs))]
     axes = {name: {axis: f"{name}_{axis}" for n, axis in free if n == at} for at, name in enumerate(names)}
     with tempfile.TemporaryDirectory() as folder:
@@ -120,9 +145,7 @@ def _by_tracing(call: Call, inputs: Sequence[torch.Tensor], free: Sequence[Place
         model = onnx_ir.from_proto(onnx.load(path))
     if len(model.graph.inputs) != len(inputs):
         raise UnsupportedError("the model does not use one of its inputs as a tensor. Leave out that --input-shape.")
-    for _ in range(sum(taps.values())):
-        model.graph.outputs.pop()
-    return Capture(model, {}, {})
+    return model
 
 
 def _as_script(call: Call, inputs: Sequence[torch.Tensor]) -> Any:
@@ -135,11 +158,4 @@ def _as_script(call: Call, inputs: Sequence[torch.Tensor]) -> Any:
 def _convert(model: Any, inputs: tuple[torch.Tensor, ...], opset: int, **options: Any) -> Capture:
     program = torch.onnx.export(model, inputs, opset_version=opset, verbose=False, **options)
     assert program and program.exported_program  # only the older exporter returns nothing
-    ranges = {str(symbol): sizes for symbol, sizes in program.exported_program.range_constraints.items()}
-    bounds = {
-        (position, axis): (int(sizes.lower), int(sizes.upper) if sizes.upper.is_Integer else None)
-        for position, value in enumerate(program.model.graph.inputs)
-        for axis, symbol in enumerate(value.shape or ())
-        if (sizes := ranges.get(str(symbol)))
-    }
-    return Capture(program.model, {}, bounds)
+    return Capture(program.model, {}, size_bounds(program.model, program.exported_program))

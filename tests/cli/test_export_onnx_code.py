@@ -247,12 +247,12 @@ def test_a_first_axis_that_torch_only_claims_to_be_dynamic_is_fixed(cli, own):
     np.testing.assert_allclose(Session("model.onnx").run([x.numpy()])[0], model(x).detach(), atol=1e-5)
 
 
-def test_a_hugging_face_folder_is_pointed_to_its_own_class(cli, tmp_path):
+def test_a_part_of_a_hugging_face_folder_is_pointed_to_its_own_class(cli, tmp_path):
     (tmp_path / "hub").mkdir()
-    torch.save({"fc.weight": torch.ones(2, 2)}, "hub/pytorch_model.bin")
+    torch.save({"pooler.dense.weight": torch.ones(2, 2)}, "hub/pytorch_model.bin")
     (tmp_path / "hub" / "config.json").write_text('{"architectures": ["BertModel"]}')
     np.save("x.npy", np.ones(2))
-    command = shlex.split(cli("run", "hub", "x.npy").err.splitlines()[-1])
+    command = shlex.split(cli("run", "hub", "x.npy", "--module", "pooler").err.splitlines()[-1])
     assert command[:3] == ["nnconvert", "run", "hub"]
     assert command[-3:-1] == ["transformers:BertModel.from_pretrained", "--args"]
     assert [(tmp_path / folder).name for folder in json.loads(command[-1])] == ["hub"]

@@ -7,7 +7,7 @@ from tests.generate.architecture_table import weightless
 
 
 def tensors(name, prefix="", **args):
-    state = weightless(name, **args).state_dict()
+    state = weightless(name if ":" in name else f"torchvision.models:{name}", **args).state_dict()
     return {prefix + key: Tensor(FLOAT32, tuple(value.shape), None) for key, value in state.items()}
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nnconvert._forward.architectures import Architecture, match_architecture
+from nnconvert._forward.named import named_architecture
 from nnconvert._model.address import source_of
 from nnconvert._model.brief import brief
 from nnconvert._model.checkpoint import Checkpoint
@@ -100,7 +101,7 @@ def describe(
         others=checkpoint.others,
         metadata=describe_metadata(checkpoint),
         references=checkpoint.contents.references,
-        architecture=match_architecture(checkpoint.tensors),
+        architecture=None if named_architecture(checkpoint) else match_architecture(checkpoint.tensors),
         sources=stored,
         notes=[*checkpoint.contents.notes, *counts.notes],
         safety=judge(checkpoint_risks(checkpoint)),

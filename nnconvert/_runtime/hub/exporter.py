@@ -1,0 +1,105 @@
+"""The exporters for a library's model: a trace where that is as good, since torch.export takes ten times as long."""
+
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+
+from nnconvert._errors import UnsupportedError
+from nnconvert._runtime.call import Call
+from nnconvert._runtime.dataflow import reading_line
+from nnconvert._runtime.dynamic_axes import Place
+from nnconvert._runtime.hub.calls import ModelCall
+from nnconvert._runtime.torch_export import (
+    Capture,
+    Exporter,
+    by_torch_export,
+    dynamic_shapes,
+    size_bounds,
+    traced,
+    with_taps,
+)
+
+# What all of transformers' models share. It asks whether a length is 0 or 1, or equals another, which is verified.
+# While it is traced it reads no mask.
+_SHARED_CODE = ("masking_utils.py", "sdpa_attention.py", "cache_utils.py")
+_MASKS = "transformers.masking_utils"
+
+
+def library_exporters(call: Call, value_reads: Sequence[str]) -> list[Exporter]:
+    """In the order in which to try them. `value_reads` are the lines at which a plain run read a tensor's values."""
+    reads_values = any(not line.startswith(_SHARED_CODE) for line in value_reads)
+    thorough = _by_transformers if isinstance(call, ModelCall) else by_torch_export
+    if reads_values:
+        return [partial(_by_tracing, lambda free: False), thorough]
+    only_batch = partial(_by_tracing, lambda free: all(axis == 0 for _, axis in free))
+    return [only_batch, thorough, partial(_by_tracing, lambda free: True)]
+
+
+def _by_tracing(
+    may_branch: Callable[[Sequence[Place]], bool],
+    call: Call,
+    inputs: Sequence[torch.Tensor],
+    free: Sequence[Place],
+    opset: int,
+) -> Capture:
+    """A trace holds at every size unless Python has looked at a size or a value, of which the tracer warns."""
+
+    def judge(warning: Warning | str, category: type[Warning], *_: Any) -> None:
+        is_read = category is torch.jit.TracerWarning and "registered as constants" not in str(warning)
+        if is_read and (line := reading_line()) and not line.startswith(_SHARED_CODE):
+            reads.append(line)
+
+    reads: list[str] = []
+    module, taps = with_taps(call)
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="always"))
+        warnings.showwarning = judge  # type: ignore[assignment]
+        if _MASKS in sys.modules:  # each row is one text, and the tracer lacks an operator of this search for several
+            stack.enter_context(mock.patch(f"{_MASKS}.find_packed_sequence_indices", return_value=None))
+        model = traced(module, inputs, free, opset)
+    if reads and not may_branch(free):
+        raise UnsupportedError(
+            f"torch cannot export the model, which decides by a tensor in Python ({reads[0]}). "
+            "Try a part of it, with --take-output."
+        )
+    return Capture(model, taps, {})
+
+
+class _ByKeyword(nn.Module):
+    def __init__(self, inner: nn.Module, config: Any) -> None:
+        super().__init__()
+        self.inner, self.config, self.training = inner, config, False
+
+    def forward(self, **inputs: torch.Tensor) -> Any:
+        return self.inner(*inputs.values())
+
+
+def _by_transformers(call: Call, inputs: Sequence[torch.Tensor], free: Sequence[Place], opset: int) -> Capture:
+    """Its exporter is torch's, with mends for what that gets wrong, such as a row that is padded on the left."""
+    from transformers.exporters import DynamoExporter, OnnxConfig, OnnxExporter
+
+    programs = []
+
+    class KeepingProgram(DynamoExporter):
+        """The step before ONNX, whose result alone tells for which sizes the graph holds."""
+
+        def export_program(self, *args: Any, **kwargs: Any) -> Any:
+            programs.append(super().export_program(*args, **kwargs))
+            return programs[0]
+
+    class Whole(OnnxExporter, KeepingProgram):
+        pass
+
+    module, taps = with_taps(call)
+    named = {f"input{position}": tensor for position, tensor in enumerate(inputs)}
+    config = OnnxConfig(opset_version=opset, dynamic_shapes=dict(zip(named, dynamic_shapes(inputs, free), strict=True)))
+    wrapper: Any = _ByKeyword(module, call.module.config)
+    model, _ = Whole().export_program(wrapper, named, config)
+    return Capture(model, taps, size_bounds(model, programs[0][0]))
