@@ -1,5 +1,6 @@
 """Exports weights as safetensors, .pth or .npz, in one file or in Hugging Face shards."""
 
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,7 +8,8 @@ from pathlib import Path
 from nnconvert import _limits
 from nnconvert._errors import UnsupportedError
 from nnconvert._formats.write.file_plan import plan_files
-from nnconvert._formats.write.output import staged_folder
+from nnconvert._formats.write.output import Stage, staged_folder
+from nnconvert._formats.write.paths import name_after_source
 from nnconvert._formats.write.stream import Track
 from nnconvert._model.brief import brief
 from nnconvert._model.checkpoint import Checkpoint
@@ -81,11 +83,22 @@ def export_weights(
         for name, shard in plan.items():
             if shard is not None:
                 write_weights(stage.path(name), to, shard, checkpoint, versions, meter.track, options.metadata)
+        if fills_folder and to == "pth" and not options.max_shard_bytes and list(plan) == [out.name]:
+            _link(stage, out.name, name_after_source(checkpoint, to))
     if overflows:
         notes.append(f"{overflows.note(str(options.dtype))}; bf16 holds more")
     files = [out.parent / name for name in plan]
     size = sum(file.stat().st_size for file in files)
     return WeightExport(to, files, checkpoint.key, len(tensors), size, dict(overflows), notes)
+
+
+def _link(stage: Stage, name: str, other: str) -> None:
+    """A second name for a file. Programs rely on FOLDER.pth, and its library on a name of its own."""
+    if other != name:
+        try:
+            stage.path(other).hardlink_to(stage.path(name))
+        except OSError:  # FAT has no links
+            shutil.copyfile(stage.path(name), stage.path(other))
 
 
 def write_weights(

@@ -64,7 +64,8 @@ def test_the_name_of_an_index(single, index):
 def test_an_output_folder_gets_the_name_that_the_library_looks_for(cli, name, flag, expected):
     fill("m", {"config.json": CONFIG, name: weights()})
     assert cli("export", "m", flag, "-o", "out/").code == 0
-    assert names_in("out") == {"config.json", expected}
+    assert names_in("out") == {"config.json", expected, *(["m.pth"] if flag == "--pth" else [])}
+    assert cli("diff", "m", "out").code == 0
 
 
 @pytest.mark.parametrize("line", ["export m --safetensors", "copy m m", "copy m m --safetensors"])

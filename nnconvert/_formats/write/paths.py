@@ -35,7 +35,7 @@ def output_path(checkpoint: Checkpoint, out: PathLike | None, to: str, is_sharde
     """By default beside the model, or here for a remote one. In a folder, weights get their library's name."""
     source = source_of(checkpoint.path)
     if out is None and source.is_remote:
-        return Path(f"{_stem(source)}.{to}")
+        return Path(name_after_source(checkpoint, to))
     if out is None:
         path = checkpoint.path.resolve() if source.name in ("", "..") else checkpoint.path
         return path.with_name(f"{_stem(Source(path))}.{to}")
@@ -45,7 +45,11 @@ def output_path(checkpoint: Checkpoint, out: PathLike | None, to: str, is_sharde
     is_for_library = contents.folder and (hub_name(contents.files[0].name) or "config" in contents.metadata)
     if to == "safetensors" or (to == "pth" and (is_sharded or is_for_library)):
         return Path(out, library_name(contents, to))
-    return Path(out, f"{_stem(source)}.{to}")
+    return Path(out, name_after_source(checkpoint, to))
+
+
+def name_after_source(checkpoint: Checkpoint, to: str) -> str:
+    return f"{_stem(source_of(checkpoint.path))}.{to}"
 
 
 def fills_folder(checkpoint: Checkpoint, out: PathLike | None, is_sharded: bool = False) -> bool:
