@@ -92,7 +92,7 @@ def test_pickled_weights_under_their_old_names_run_at_the_size_of_the_config():
     np.save("x.npy", x)
     nnconvert.run("m/pytorch_model.bin", "x.npy", out="y.npy")
     assert gap(np.load("y.npy"), model(x).logits) < CLOSE
-    assert nnconvert.shapes("m").input_shapes == [(1, 3, 32, 32)]
+    assert nnconvert.shapes("m").inputs == [(1, 3, 32, 32)]
 
 
 def test_a_tensor_may_be_missing_only_if_nothing_computes_with_it():
