@@ -3,14 +3,16 @@
 import gc
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from nnconvert._errors import UnreadableError, UsageError, blaming, not_understood, truncated
 from nnconvert._formats import damage
+from nnconvert._formats.hub_names import is_index
 from nnconvert._formats.table import COMPANIONS, FORMATS, Format, Sign
+from nnconvert._formats.write.recovery import stopped_runs
 from nnconvert._model.address import Address
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.source import Source
@@ -20,7 +22,26 @@ _SMALLEST_MODEL = 32
 
 def read_contents(path: Path, **companions: Path | None) -> Contents:
     """The structure of a file or folder, and none of its weights. `companions` are second files, by their flag."""
-    return _read_entry(_source(path), {flag: _source(file) for flag, file in companions.items() if file is not None})
+    source = _source(path)
+    stopped = [] if source.is_remote else _stopped_runs(path)
+    try:
+        contents = _read_entry(source, {flag: _source(file) for flag, file in companions.items() if file is not None})
+    except UnreadableError as error:
+        if stopped:  # no download would mend that
+            error.args = ("\n".join(stopped),)
+        raise
+    contents.notes += stopped
+    return contents
+
+
+def _stopped_runs(path: Path) -> list[str]:
+    """In a folder, or beside a file that is missing or that stands for several."""
+    with suppress(OSError):
+        if path.is_dir():
+            return stopped_runs(path)
+        if is_index(path.name) or not path.exists():
+            return stopped_runs(path.parent)
+    return []
 
 
 def _source(path: Path) -> Source:

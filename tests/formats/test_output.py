@@ -136,15 +136,48 @@ def test_earlier_files_outlive_a_kill_between_two_renames_and_the_next_run_says_
     save_weights("new.safetensors", 2)
     assert cli("export", "old.safetensors", *SHARDS).code == 0
     earlier = values_in("out")
-    script = (
-        "import os, pathlib, nnconvert; move = pathlib.Path.replace\n"
-        "pathlib.Path.replace = lambda a, b: (move(a, b), a.parent.name == 'new' and os._exit(9))\n"
-        "nnconvert.export('new.safetensors', 'out', to='safetensors', max_shard_size=16, force=True)"
-    )
-    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 9
+    kill_at("a.parent.name == 'new'", "'out', to='safetensors', max_shard_size=16")
     code, _, err = cli("export", "new.safetensors", *SHARDS, "--force")
     assert code == 0
     assert values_in(re.search(r"move all in (\S+) to out", err)[1]) == earlier
+
+
+def kill_at(move, arguments):
+    """Replaces the weights in `out`, and dies after the first rename for which the expression `move` holds."""
+    script = (
+        "import os, pathlib, nnconvert; move = pathlib.Path.replace\n"
+        f"pathlib.Path.replace = lambda a, b: (move(a, b), {move} and os._exit(9))\n"
+        f"nnconvert.export('new.safetensors', {arguments}, force=True)"
+    )
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 9
+
+
+@pytest.mark.parametrize(
+    ("move", "arguments", "new"),
+    [
+        ("a.parent.name == 'new'", "'out/model.safetensors'", ["model.safetensors"]),
+        ("a.parent.name == 'new'", "'out', to='safetensors', max_shard_size=16", ["model-00001-of-00003.safetensors"]),
+        ("b.parent.name == 'old'", "'out', to='safetensors', max_shard_size=16", []),
+    ],
+)
+def test_a_reader_gives_advice_that_brings_back_just_the_earlier_files(cli, move, arguments, new):
+    for name, value in ("old", 1), ("new", 2):
+        save_file({key: np.full(4, value, "float32") for key in "abc"}, f"{name}.safetensors")
+    assert cli("export", "old.safetensors", *SHARDS).code == 0
+    earlier = {path: path.read_bytes() for path in Path("out").iterdir()}
+    kill_at(move, arguments)
+
+    _, out, err = cli("inspect", "out")
+    assert "Download" not in out + err
+    to_delete, old = re.search(r"delete (.*)any later output there\. Then move all in (\S+) to out", out + err).groups()
+    assert re.findall(r"model[^,]+", to_delete) == new
+    for name in new:
+        Path("out", name).unlink()
+    for path in Path(old).iterdir():
+        path.rename(Path("out", path.name))
+    shutil.rmtree(Path(old).parent)
+    assert {path: path.read_bytes() for path in Path("out").iterdir()} == earlier
+    assert "stopped" not in "".join(cli("inspect", "out")[1:])
 
 
 def test_earlier_files_outlive_a_failure_to_put_them_back(tmp_path, monkeypatch):

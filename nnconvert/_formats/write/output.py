@@ -10,8 +10,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from nnconvert._errors import OutputError, OutputWarning, blaming
+from nnconvert._formats.write.recovery import (
+    SCRATCH_PREFIX,
+    holds_earlier_files,
+    record_written,
+    recovery,
+    stopped_runs,
+)
 
-_PREFIX = ".nnconvert-"
 # On Windows, 0o700 gives an access list that the files would keep when they move out.
 _SCRATCH_MODE = 0o777 if os.name == "nt" else 0o700
 _TICK_NS = 100 if os.name == "nt" else 1
@@ -75,6 +81,8 @@ class Stage:
         if len(self._names) == len(written) == 1 and not created:
             self._publish(written[0])
             return
+        if earlier:
+            record_written(self._new.parent, written)
         try:
             for path in created:
                 path.mkdir(exist_ok=True)
@@ -114,12 +122,12 @@ class Stage:
 @contextmanager
 def staged_folder(folder: Path, *, force: bool, inputs: Iterable[Path] = ()) -> Iterator[Stage]:
     """Commits when the block ends well. Otherwise, Ctrl-C included, the folder is left as it was found."""
-    created, scratch = [], folder / f"{_PREFIX}{os.urandom(6).hex()}"
+    created, scratch = [], folder / f"{SCRATCH_PREFIX}{os.urandom(6).hex()}"
     try:
         created = [path for path in (folder, *folder.parents) if not path.exists()]
         folder.mkdir(parents=True, exist_ok=True)
-        for abandoned in filter(_holds_earlier_files, folder.glob(f"{_PREFIX}*")):
-            warnings.warn(f"a run was stopped while it replaced files. {_recovery(abandoned)}", OutputWarning, 1)
+        for message in stopped_runs(folder):
+            warnings.warn(message, OutputWarning, 1)
         scratch.mkdir(_SCRATCH_MODE)
         stage = Stage(folder, scratch, force, inputs)
         yield stage
@@ -127,10 +135,10 @@ def staged_folder(folder: Path, *, force: bool, inputs: Iterable[Path] = ()) -> 
         created = []
     except OSError as error:
         reason = "it is no folder" if isinstance(error, FileExistsError) else error.strerror or error
-        state = _recovery(scratch) if _holds_earlier_files(scratch) else "Nothing was changed."
+        state = recovery(scratch) if holds_earlier_files(scratch) else "Nothing was changed."
         raise OutputError(f"cannot write in {folder.absolute()}: {reason}. {state}") from error
     finally:
-        if not _holds_earlier_files(scratch):
+        if not holds_earlier_files(scratch):
             shutil.rmtree(scratch, ignore_errors=True)
         for path in created:
             with suppress(OSError):
@@ -154,16 +162,6 @@ def names_a_folder(out: str | os.PathLike[str]) -> bool:
 def _identity(path: Path) -> tuple[int, int]:
     status = path.stat()
     return status.st_dev, status.st_ino
-
-
-def _holds_earlier_files(scratch: Path) -> bool:
-    with suppress(OSError):
-        return any(not path.is_dir() for path in (scratch / "old").rglob("*"))
-    return False
-
-
-def _recovery(scratch: Path) -> str:
-    return f"To get the earlier files back, move all in {scratch / 'old'} to {scratch.parent}. Then delete {scratch}."
 
 
 def _take_permissions(path: Path, earlier: os.stat_result) -> None:
