@@ -1,7 +1,16 @@
 """How counts, sizes, shapes and lists are spelt in messages and reports."""
 
 import difflib
+import json
+import os
+import re
+import shlex
+import sys
 from collections.abc import Iterable, Sequence
+
+_PLAIN_ON_WINDOWS = re.compile(r"[\w./\\:=+-]+")
+# What PowerShell or cmd acts on even between double quotes.
+_ACTIVE_ON_WINDOWS = re.compile(r"[`\u201c-\u201e]|\$(?=[\w({?$^:])|%(?=.*%)")
 
 
 def plural(number: int, noun: str, nouns: str | None = None) -> str:
@@ -45,3 +54,30 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def fallback_note(reason: str) -> str:
+    return f"ran on the CPU, since the GPU failed: {reason}"
+
+
+def quoted(argument: object) -> str:
+    """One argument of a suggested command, as this platform's shell takes it."""
+    if sys.platform != "win32" or "MSYSTEM" in os.environ:  # Git Bash sets that
+        return shlex.quote(str(argument))
+    return _quoted_for_windows(str(argument))
+
+
+def args_flag(arguments: object) -> str:
+    return f"--args {quoted(json.dumps(arguments))}"
+
+
+def _quoted_for_windows(text: str) -> str:
+    """For cmd and PowerShell 7.3 alike: both read "" between quotes as one quote.
+
+    They share no way to escape what they would expand, so that is spelt as in JSON, which keeps it from running.
+    """
+    if _PLAIN_ON_WINDOWS.fullmatch(text):
+        return text
+    text = _ACTIVE_ON_WINDOWS.sub(lambda active: f"\\u{ord(active[0]):04x}", text)
+    text = re.sub(r'(\\+)(?="|\Z)', r"\1\1", text)  # a program takes a backslash before a quote for an escape
+    return '"' + text.replace('"', '""') + '"'

@@ -22,11 +22,18 @@ class OrtSessions:
     def __init__(self, path: Path, model: OnnxModel, device: str) -> None:
         self.model, self.layers = model, model.layers
         self._session = self._probe = Session(path, device, prepack=False)
-        self.device = self._session.device
         if model.layers:
             probe = path.with_name(f"{path.name}.probe")
             probe.write_bytes(outline(path) + extra_outputs(model))
-            self._probe = Session(probe, self.device, optimise=False, prepack=False)
+            self._probe = Session(probe, device, optimise=False, prepack=False)
+
+    @property
+    def device(self) -> str:
+        return self._session.device
+
+    @property
+    def notes(self) -> list[str]:
+        return self._session.notes or self._probe.notes
 
     def outputs(self, inputs: Sequence[Array]) -> list[Array]:
         return self._session.run(inputs)

@@ -56,6 +56,7 @@ def verify(
                 for inputs in [random_inputs(model.inputs, shapes, spread=spread)]
             ]
             proof = runner and _compared(sessions, runner, trials, tolerance, notes)
+            notes += sessions.notes
             if proof and not proof.layers_compared and (proof.error or 0) > _LARGEST_PROVED_ERROR:
                 doubt = doubt or "rounding alone moves the outputs so far that a fault could hide in it"
             if proof and doubt:

@@ -26,8 +26,10 @@ def measure_in_onnxruntime(
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,  # a failed run leaves its trace open
     ):
         plain = Session(path, device, optimise=False)
-        traced = Session(path, device, optimise=False, profile_prefix=Path(folder, "trace"))
         inputs = random_inputs(model.inputs)
+        if device == "auto" and plain.device == "cuda":
+            plain.run(inputs)  # settles the device, for both sessions
+        traced = Session(path, plain.device, optimise=False, profile_prefix=Path(folder, "trace"))
         wholes = []
         for _ in repeat(runs, progress):
             start = time.perf_counter()
@@ -60,5 +62,5 @@ def measure_in_onnxruntime(
         layer_forward=medians(turns[:-1]),
         layer_backward={},
         multiply_adds=graph_multiply_adds(graph) if graph else {},
-        notes=notes if plain.device == "cuda" else [],
+        notes=notes if plain.device == "cuda" else plain.notes,
     )

@@ -13,9 +13,10 @@ from nnconvert._runtime.torch_device import torch_device
 def measure_in_torch(
     given: TorchModel, device: str, backward: bool, runs: int | None, progress: Progress | None
 ) -> Measurement:
-    place = torch_device(device)
+    notes = list(given.notes)
+    place = torch_device(device, notes)
     call, inputs, graph = given.examples.call, given.examples.tensors, given.graph
-    running = partial(guarded, "running the model in PyTorch")
+    running = partial(guarded, "running the model in PyTorch", on_cpu=place.type == "cpu")
     with running():
         timer = Timer(call, inputs, place, backward)
         multiply_adds = graph_multiply_adds(graph) if graph else timer.multiply_adds()
@@ -39,5 +40,5 @@ def measure_in_torch(
         layer_forward=forward,
         layer_backward=medians([part.backward for part in parts]),
         multiply_adds=multiply_adds,
-        notes=given.notes,
+        notes=notes,
     )

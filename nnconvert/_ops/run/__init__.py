@@ -27,7 +27,8 @@ from nnconvert._ops.run.images.pictures import Pictures
 from nnconvert._ops.run.inputs import Inputs
 from nnconvert._ops.run.labels import find_labels
 from nnconvert._ops.run.outputs import FileForEachSample, OneFile, joined
-from nnconvert._ops.run.runner import BatchRunner, Output
+from nnconvert._ops.run.runner import BatchRunner
+from nnconvert._ops.run.sample_axis import Output
 from nnconvert._ops.run.summary import OutputSummary, Tally
 from nnconvert._progress import Progress
 from nnconvert._runtime.session import check_device
@@ -110,7 +111,7 @@ def run(
             forward = resolve(
                 checkpoint, ModelCode(model, args, trust_code, code, method), "run {} INPUT", typed, progress
             )
-            load = partial(BatchRunner, forward, OnnxRequest(typed, take_outputs=taken), device)
+            load = partial(BatchRunner, forward, OnnxRequest(typed, take_outputs=taken), device, cleanup)
             runner = given.runner(load, shapes_in(typed), batch_size)
         ports = runner.ports
         total = given.count(ports)
@@ -120,7 +121,7 @@ def run(
             writer.expect(total, given.images, flags)
             out = writer.name
         for batch in batches(given.blocks(ports, notes), ports, runner.fixed_batch or batch_size):
-            outputs = runner.run(batch, is_alone=total == 1)
+            outputs = runner.run(batch, is_alone=total == 1, by_sample=isinstance(writer, FileForEachSample | Pictures))
             tallies = tallies or [Tally(f"output{n}", output) for n, output in enumerate(outputs)]
             for tally, output in zip(tallies, outputs, strict=True):
                 tally.add(output)
@@ -138,7 +139,7 @@ def run(
         if writer:
             writer.finish()
     summaries = [tally.summary() for tally in tallies]
-    session, notes = runner.session, list(dict.fromkeys([*runner.notes, *notes]))
+    session, notes = runner.session, list(dict.fromkeys([*runner.notes, *runner.device_notes, *notes]))
     facts = session.device, session.provider, samples, batch_count, summaries, Path(out) if out else None
     return Run(*facts, notes, kept, top=classes.top, origins=classes.origins)
 

@@ -9,7 +9,7 @@ from nnconvert._errors import UsageError
 from nnconvert._forward.batches import Batch
 from nnconvert._model.arrays import Array
 from nnconvert._ops.run.labels import Labels
-from nnconvert._ops.run.runner import Output
+from nnconvert._ops.run.sample_axis import Output
 from nnconvert._wording import plural, shape_text
 
 _FEATURES = re.compile("embed|hidden|pooler|feature", re.IGNORECASE)

@@ -19,7 +19,7 @@ from nnconvert._forward.samples import without
 from nnconvert._model.arrays import Array, array_bytes, from_array
 from nnconvert._model.dtype import BY_NAME
 from nnconvert._model.tensor import Shape, Tensor
-from nnconvert._ops.run.runner import Output
+from nnconvert._ops.run.sample_axis import Output
 from nnconvert._wording import listing, shape_text
 
 _SAMPLE_FILE = re.compile(r"\d{6,}-.*\.np[yz]", re.DOTALL)
@@ -120,7 +120,7 @@ def sample_of(output: Output, sample: int, count: int) -> Tensor:
     if output.axis is None:
         raise _inseparable()
     rows = output.values.shape[output.axis] // count
-    picks = sample if rows == 1 else np.arange(sample * rows, (sample + 1) * rows)
+    picks = sample if rows == 1 and not output.lists_findings else np.arange(sample * rows, (sample + 1) * rows)
     return from_array(np.asarray(output.values.take(picks, output.axis)))
 
 

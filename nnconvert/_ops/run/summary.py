@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnconvert._model.brief import brief
-from nnconvert._ops.run.runner import Output
+from nnconvert._ops.run.sample_axis import Output
 
 _SAMPLES_SHOWN = 10
 

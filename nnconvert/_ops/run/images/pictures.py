@@ -13,7 +13,7 @@ from nnconvert._model.arrays import Array, to_array
 from nnconvert._ops.run.images import CHANNELS, Images, LevelFlags
 from nnconvert._ops.run.images.preparation import Levels
 from nnconvert._ops.run.outputs import sample_of
-from nnconvert._ops.run.runner import Output
+from nnconvert._ops.run.sample_axis import Output
 from nnconvert._wording import shape_text
 
 # A value may pass black or white by this much before it counts as cut off.
