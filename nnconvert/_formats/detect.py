@@ -11,8 +11,8 @@ from typing import Any
 from nnconvert._errors import UnreadableError, UsageError, blaming, not_understood, truncated
 from nnconvert._formats import damage
 from nnconvert._formats.hub_names import is_index
+from nnconvert._formats.recovery import stopped_runs
 from nnconvert._formats.table import COMPANIONS, FORMATS, Format, Sign
-from nnconvert._formats.write.recovery import stopped_runs
 from nnconvert._model.address import Address
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.source import Source

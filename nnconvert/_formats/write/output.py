@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from nnconvert._errors import OutputError, OutputWarning, blaming
-from nnconvert._formats.write.recovery import (
+from nnconvert._formats.recovery import (
     SCRATCH_PREFIX,
     holds_earlier_files,
     record_written,
