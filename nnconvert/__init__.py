@@ -48,6 +48,8 @@ if _typing.TYPE_CHECKING:
     from nnconvert._ops.inspect.safety import Safety as Safety
     from nnconvert._ops.inspect.several import FileSummary as FileSummary
     from nnconvert._ops.inspect.several import InspectionTable as InspectionTable
+    from nnconvert._ops.merge import MergeReport as MergeReport
+    from nnconvert._ops.merge import merge as merge
     from nnconvert._ops.profile import LayerTime as LayerTime
     from nnconvert._ops.profile import Profile as Profile
     from nnconvert._ops.profile import profile as profile
@@ -94,6 +96,7 @@ _HOMES = {
     "_ops.inspect.adapter": ("Adapter",),
     "_ops.inspect.safety": ("Safety",),
     "_ops.inspect.several": ("FileSummary", "InspectionTable"),
+    "_ops.merge": ("MergeReport", "merge"),
     "_ops.profile": ("LayerTime", "Profile", "profile"),
     "_ops.run": ("Run", "run"),
     "_ops.run.classes": ("TopClass",),

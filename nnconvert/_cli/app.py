@@ -22,7 +22,7 @@ from nnconvert._errors import MismatchError, NnconvertError, OutputWarning
 from nnconvert._model.address import as_path
 
 # Each is a module here, with a function named `command`.
-COMMANDS = ("inspect", "export", "shapes", "copy", "diff", "scaling", "run", "profile", "build")
+COMMANDS = ("inspect", "export", "shapes", "copy", "merge", "diff", "scaling", "run", "profile", "build")
 # Nearly all that a command makes lives to its end, so the default of 700 only wastes time.
 _OBJECTS_BETWEEN_COLLECTIONS = 500_000
 

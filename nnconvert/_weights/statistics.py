@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass
-from threading import Event, Lock
+from threading import Event
 from typing import NamedTuple
 
 import numpy as np
@@ -55,13 +55,12 @@ def measure(tensors: Mapping[str, Tensor], progress: Progress | None = None) -> 
     ties = find_ties(readable)
     distinct = {name: tensor for name, tensor in readable.items() if name not in ties}
     meter = Meter(progress, sum(tensor.numel for tensor in distinct.values()))
-    lock, abandoned = Lock(), Event()
+    abandoned = Event()
 
     def advance(amount: int) -> None:
         if abandoned.is_set():
             raise CancelledError
-        with lock:
-            meter.advance(amount)
+        meter.advance(amount)
 
     pool = ThreadPoolExecutor(_THREADS)
     try:

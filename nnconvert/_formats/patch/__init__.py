@@ -17,7 +17,7 @@ from nnconvert._formats.folders import MODEL_SUFFIXES
 from nnconvert._formats.hub_names import is_index, without_index
 from nnconvert._formats.parsing.deflate import DeflatedStorage
 from nnconvert._formats.parsing.zip_archive import Member, read_zip, read_zip_range
-from nnconvert._formats.patch.edits import Edit, apply_edits, stored_edits
+from nnconvert._formats.patch.edits import Edit, apply_edits, copy_around, stored_edits
 from nnconvert._formats.write.companions import copy_companions
 from nnconvert._formats.write.output import names_a_folder, staged_folder
 from nnconvert._formats.write.paths import replace_earlier_weights
@@ -109,11 +109,11 @@ def _write_files(paths: dict[Path, Path], edits: dict[Path | None, list[Edit]], 
         source = own[0].source if own else None
         members = read_zip(source) if source else None
         if source and members:
-            moved = copy_archive(source, members, path)
-            apply_edits(path, own, {start: member.storage.start for start, member in moved.items()}, track)
-            mend_checksums(path, [moved[start] for start in {edit.start for edit in own}])
+            moved = copy_archive(source, members, path, own)
+            known = apply_edits(path, own, {start: member.storage.start for start, member in moved.items()}, track)
+            mend_checksums(path, [(moved[start], known.get(start)) for start in {edit.start for edit in own}])
         else:
-            (source or source_of(file)).copy_to(path)
+            copy_around(source or source_of(file), path, own)
             apply_edits(path, own, {}, track)
 
 
@@ -129,8 +129,8 @@ _HAS_DESCRIPTOR = 0x8
 _DESCRIPTOR_MAGIC = b"PK\x07\x08"
 
 
-def copy_archive(source: Source, members: dict[str, Member], path: Path) -> dict[int, Member]:
-    """Checks every CRC, since mending one would hide old damage. Returns the new members by their old starts."""
+def copy_archive(source: Source, members: dict[str, Member], path: Path, edits: list[Edit]) -> dict[int, Member]:
+    """Checks each CRC of data that stays, since mending one would hide damage. Returns the new members by old start."""
     storages = {name: member.storage for name, member in members.items()}
     if any(isinstance(storage, DeflatedStorage) for storage in storages.values()):
         with zipfile.ZipFile(path, "w") as archive:
@@ -139,17 +139,20 @@ def copy_archive(source: Source, members: dict[str, Member], path: Path) -> dict
         inflated = Source(path)
         members = read_zip_range(inflated, 0, inflated.size)
     else:
+        replaced = {edit.start for edit in edits if edit.is_whole and edit.is_large}
         for storage in storages.values():
-            deque(storage.chunks(0, storage.nbytes), maxlen=0)
-        source.copy_to(path)
+            if storage.start not in replaced:
+                deque(storage.chunks(0, storage.nbytes), maxlen=0)
+        copy_around(source, path, edits)
     return {storage.start: member for storage, member in zip(storages.values(), members.values(), strict=True)}
 
 
-def mend_checksums(path: Path, members: list[Member]) -> None:
+def mend_checksums(path: Path, members: list[tuple[Member, int | None]]) -> None:
+    """Each member comes with its new CRC, if that is known."""
     with path.open("r+b") as file:
-        for member in members:
+        for member, known in members:
             if member.storage.crc is not None:  # a file that was saved without CRCs stays so
-                checksum = _checksum(file, member.storage.start, member.storage.nbytes)
+                checksum = _checksum(file, member.storage.start, member.storage.nbytes) if known is None else known
                 for position in (member.central_record + _CRC_IN_DIRECTORY, _local_crc_position(file, member)):
                     file.seek(position)
                     file.write(checksum.to_bytes(4, "little"))

@@ -1,21 +1,28 @@
 """Overwrites tensors where they lie in a file, in that file's strides and byte order."""
 
+import os
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
+from threading import Event
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
 from nnconvert._formats.parsing.deflate import DeflatedStorage
 from nnconvert._formats.torch7.modules import DEFAULT_EPS
-from nnconvert._formats.write.stream import Track, named_chunks
+from nnconvert._formats.write.stream import Track, named_chunks, write_chunks
 from nnconvert._model.arrays import Array, array_chunks, computed_tensor
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.module import Module, join
-from nnconvert._model.source import Source
+from nnconvert._model.source import CHUNK_BYTES, Source
 from nnconvert._model.storage import FileStorage
 from nnconvert._model.tensor import Tensor
+
+_MOST_THREADS = 4  # beyond that, the file system is the limit
 
 
 class Edit(NamedTuple):
@@ -28,6 +35,22 @@ class Edit(NamedTuple):
     @property
     def file(self) -> Path | None:
         return self.source.path if self.source else None
+
+    @property
+    def offset(self) -> int:
+        """In bytes, from the start of the storage."""
+        return self.stored.offset * self.stored.dtype.itemsize
+
+    @property
+    def is_large(self) -> bool:
+        """True if it overwrites one range of bytes that is worth a thread."""
+        return self.stored.strides is None and self.stored.nbytes >= CHUNK_BYTES
+
+    @property
+    def is_whole(self) -> bool:
+        """True if it overwrites all of its storage, in order."""
+        storage = self.stored.storage
+        return storage is not None and self.stored.strides is None and self.stored.nbytes == storage.nbytes
 
 
 def stored_edits(checkpoint: Checkpoint, values: Mapping[str, Tensor]) -> Iterator[Edit]:
@@ -55,19 +78,57 @@ def _inverse_deviation(variance: Tensor, norm: Module) -> Tensor:
     return computed_tensor(variance.dtype, variance.shape, produce)
 
 
-def apply_edits(path: Path, edits: list[Edit], moved: Mapping[int, int], track: Track) -> None:
-    """`moved` gives the storages that start elsewhere in `path` than in the original."""
+def copy_around(source: Source, path: Path, edits: list[Edit]) -> None:
+    """Copies the file, with holes where large edits will go."""
+    holes = sorted((edit.start + edit.offset, edit.stored.nbytes) for edit in edits if edit.is_large)
+    if not holes:
+        source.copy_to(path)
+        return
+    with path.open("wb") as file:
+        position = 0
+        for start, length in [*holes, (source.size, 0)]:
+            if position < start:
+                file.seek(position)
+                write_chunks(file, source.chunks(position, start - position))
+            position = max(position, start + length)
+        file.truncate(source.size)
+
+
+def apply_edits(path: Path, edits: list[Edit], moved: Mapping[int, int], track: Track) -> dict[int, int]:
+    """Writes the edits, the large ones side by side. `moved` gives where a zip's members start in `path`.
+
+    Returns the CRC of each of those that was replaced whole, by its old start.
+    """
+    abandoned = Event()
+
+    def apply(file: BinaryIO, edit: Edit) -> int:
+        stored, values, checksum = edit.stored, edit.values, 0
+        if stored.big_endian:  # reading little-endian values as big-endian swaps them
+            values = replace(Tensor.computed(values.dtype, values.shape, values.chunks), big_endian=True)
+        file.seek(moved.get(edit.start, edit.start) + edit.offset)
+        chunks = track(named_chunks(edit.name, values))
+        if stored.strides is not None:
+            _scatter(file, stored, b"".join(chunks))
+        for chunk in takewhile(lambda _: not abandoned.is_set(), chunks):
+            checksum = crc32(chunk, checksum) if moved else 0
+            file.write(chunk)
+        return checksum
+
+    def apply_apart(edit: Edit) -> int:
+        with path.open("r+b") as file:
+            return apply(file, edit)
+
+    large, small = [edit for edit in edits if edit.is_large], [edit for edit in edits if not edit.is_large]
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+    try:
+        checksums = list(pool.map(apply_apart, large))
+    finally:
+        abandoned.set()  # so that Ctrl-C or an error does not wait for a huge tensor
+        pool.shutdown(cancel_futures=True)
+    abandoned.clear()
     with path.open("r+b") as file:
-        for edit in edits:
-            stored, values = edit.stored, edit.values
-            if stored.big_endian:  # reading little-endian values as big-endian swaps them
-                values = replace(Tensor.computed(values.dtype, values.shape, values.chunks), big_endian=True)
-            file.seek(moved.get(edit.start, edit.start) + stored.offset * stored.dtype.itemsize)
-            chunks = track(named_chunks(edit.name, values))
-            if stored.strides is None:
-                file.writelines(chunks)
-            else:
-                _scatter(file, stored, b"".join(chunks))
+        checksums += [apply(file, edit) for edit in small]
+    return {edit.start: crc for edit, crc in zip(large + small, checksums, strict=True) if edit.is_whole}
 
 
 def _scatter(file: BinaryIO, stored: Tensor, data: bytes) -> None:

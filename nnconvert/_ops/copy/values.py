@@ -22,7 +22,7 @@ def new_values(pairs: list[Pair], overflows: Overflows) -> dict[str, Tensor]:
     for pair in pairs:
         target = pair.target
         tensor = _joined(pair, made, overflows) if pair.parts else _converted(pair, made, overflows)
-        values[target.name] = target.conversion.redo(tensor) if target.conversion else tensor
+        values[target.name] = target.as_stored(tensor)
     return values
 
 

@@ -99,6 +99,10 @@ class Weight:
     part: Part | None = None  # for a slice
     is_derived: bool = False  # `tensor` is computed from what is stored, with no way back
 
+    def as_stored(self, values: Tensor) -> Tensor:
+        """New values for it, with its converter's changes made again."""
+        return self.conversion.redo(values) if self.conversion else values
+
     @property
     def whole(self) -> "Weight":
         return self.part.whole if self.part else self
