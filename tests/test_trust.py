@@ -35,6 +35,7 @@ LINES = {
     "export": ["{} --onnx --force", "{} --safetensors --force"],
     "shapes": ["{}"],
     "copy": ["{0} {0} -o out.pth --force"],
+    "merge": ["{0} {0} -o out.pth --force"],
     "diff": ["{0} {0}"],
     "scaling": ["{}", "{} --activations"],
     "run": ["{} x.npy --device cpu"],

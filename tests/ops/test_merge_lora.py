@@ -105,7 +105,8 @@ def test_ratios_scale_each_adapters_change(cli):
     kinds = {"a": {"target_modules": ["q_proj", "embed_tokens"]}, "b": {"target_modules": ["embed_tokens"]}}
     kinds["c"] = {"target_modules": ["v_proj"], "use_dora": True}
     a, b, c = (trained(model, name, **options).merge_and_unload().state_dict() for name, options in kinds.items())
-    report = json.loads(cli(*["merge", "base", "a", "b", "c", "-o", "out", "--ratio", "0.5", "--ratio", "-2", "--ratio", "0.25", "--json"]).out)
+    ratios = ["--ratio=0.5", "--ratio=-2", "--ratio=0.25"]
+    report = json.loads(cli("merge", "base", *kinds, "-o", "out", *ratios, "--json").out)
     changes = [(0.5, a), (-2, b), (0.25, c)]
     wanted = {name: x + sum(ratio * (end[name] - x) for ratio, end in changes) for name, x in start.items()}
     torch.testing.assert_close(load_file("out/model.safetensors"), wanted)
