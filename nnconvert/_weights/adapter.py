@@ -62,7 +62,7 @@ class Factors(NamedTuple):
 
 
 @dataclass
-class Adapter:
+class Lora:
     layers: dict[str, Factors] = field(default_factory=dict)
     saved: dict[str, Tensor] = field(default_factory=dict)  # trained whole, such as a head
     fan_in_fan_out: bool = False  # its layers' matrices are stored [in, out]
@@ -73,10 +73,10 @@ def is_adapter(checkpoint: Checkpoint) -> bool:
     return any(mark.search(name) for name in checkpoint.tensors for mark in marks)
 
 
-def read_adapter(checkpoint: Checkpoint, *, has_ratio: bool, notes: list[str]) -> Adapter:
+def read_adapter(checkpoint: Checkpoint, *, has_ratio: bool, notes: list[str]) -> Lora:
     """Where the files record no scale, `has_ratio` lets the user's stand for it."""
     configs = _configs(checkpoint)
-    adapter = Adapter(fan_in_fan_out=any(config.get("fan_in_fan_out") for config in configs.values()))
+    adapter = Lora(fan_in_fan_out=any(config.get("fan_in_fan_out") for config in configs.values()))
     layers: dict[str, dict[str, Tensor]] = {}
     for name, tensor in checkpoint.tensors.items():
         short = _PEFT_STEPS.sub("", without_wrappers(name))
@@ -170,7 +170,7 @@ def _configs(checkpoint: Checkpoint) -> dict[str, Config]:
         for key, value in _parsed(header, "its lora_adapter_metadata").items():
             part, dot, option = key.rpartition(".")
             configs.setdefault(part + dot, {})[option] = value
-    elif file.is_file():
+    elif file.is_file() and not any(".lora_down." in name for name in checkpoint.tensors):  # kohya's need none
         _limits.HEADER_BYTES.check(file.size)
         configs[""] = _parsed(file.read(0, file.size), _CONFIG_FILE)
     for config in configs.values():

@@ -14,7 +14,7 @@ from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import FLOAT32, FLOAT64, DType
 from nnconvert._model.names import without_wrappers
 from nnconvert._model.tensor import Tensor, find_ties
-from nnconvert._weights.adapter import Adapter, Factors
+from nnconvert._weights.adapter import Lora, Factors
 from nnconvert._weights.pairing.layers import grouped
 from nnconvert._weights.pairing.weights import Weight, weights_of
 from nnconvert._wording import listing, shape_text
@@ -38,9 +38,9 @@ _EMBEDDING = re.compile(r"(?:^|\.)(?:embed_tokens|wte|word_embeddings|shared)\.w
 _LANGUAGE_MODEL = re.compile(r"CausalLM|LMHead|MaskedLM|ConditionalGeneration")
 
 
-def with_adapter(base: Checkpoint, adapter: Adapter, origin: Checkpoint, ratio: float, notes: list[str]) -> Checkpoint:
+def with_adapter(base: Checkpoint, adapter: Lora, origin: Checkpoint, ratio: float, notes: list[str]) -> Checkpoint:
     """`base` with the adapter, which was read from `origin`, added in. Changed tensors are float32 or better."""
-    weights = weights_of(origin, base, {})[1]
+    weights = [weight for weight in weights_of(origin, base, {})[1] if not weight.is_derived]
     tied = _tied_names(base)
     saved = _without_tied_head(adapter.saved, tied)
     places = _find_places(weights, adapter.layers, saved, is_tied=bool(tied))

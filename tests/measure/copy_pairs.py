@@ -119,6 +119,15 @@ def places(model):
     return found
 
 
+def place_of(name, found):
+    """A third of a fused tensor has the place of the query, key or value. timm and torch both store them so."""
+    whole, _, rows = name.partition("[")
+    if not rows or whole not in found:
+        return found.get(name, object())  # an unused tensor matches no other
+    start, stop = map(int, rows.removesuffix("]").split(":"))
+    return ("query", "key", "value")[start // (stop - start)], found[whole][1]
+
+
 def as_checkpoint(model, keeps_order):
     """In the model's order, as torch.save has it, or with the names sorted, as safetensors would."""
     state = model.state_dict().items()
@@ -144,9 +153,10 @@ def main():
         for order in ("sorted", "kept"):
             report = planned(source, target, order == "kept")
             pairs = [pair for pair in report.copied if "num_batches" not in pair.to]
-            wrong = [(pair.from_, pair.to) for pair in pairs if first.get(pair.from_, 0) != second.get(pair.to, 1)]
-            total = len(pairs) + sum(kept.needed for kept in report.kept)
-            print(f"| {title} | {order} | {total} | {len(pairs) / total:.1%} | {len(wrong)} |", *wrong[:4])
+            wrong = [(p.from_, p.to) for p in pairs if place_of(p.from_, first) != place_of(p.to, second)]
+            paired = len({pair.to.partition("[")[0] for pair in pairs})
+            total = paired + sum(kept.needed for kept in report.kept)
+            print(f"| {title} | {order} | {total} | {paired / total:.1%} | {len(wrong)} |", *wrong[:4])
 
 
 if __name__ == "__main__":

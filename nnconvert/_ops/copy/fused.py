@@ -66,8 +66,8 @@ def fused_layers(plan: Plan, notes: list[str]) -> Iterator[bool]:
     done = [name for pairs in layers.values() if (name := _add_slices(plan, pairs, stand_ins, names))]
     if done:
         notes.append(
-            f"the parts of {listing(done, 1)} were taken to follow each other whole, as that name usually means "
-            "(q, k, v; gate, up). Compare an output"
+            f"took {listing(done, 1)} to hold whole parts in the usual order (q, k, v; gate, up). "
+            "Only the name shows that, so compare an output"
         )
 
 
