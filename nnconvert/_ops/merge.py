@@ -8,8 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from threadpoolctl import threadpool_limits
+
 from nnconvert._errors import UnsupportedError, UsageError, blaming
 from nnconvert._formats.open import Model, PathLike, as_checkpoint
+from nnconvert._model.brief import brief
 from nnconvert._model.cast import cast
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.selection import narrow
@@ -25,6 +28,7 @@ from nnconvert._weights.rewrite import find_sharing, surroundings_notes, weights
 from nnconvert._wording import plural
 
 
+@brief
 @dataclass(frozen=True)
 class MergeReport:
     kind: Literal["lora", "average"]
@@ -75,7 +79,8 @@ def merge(
     if form is None:
         notes += surroundings_notes(target, values)
     overflows.clear()  # tied values may have been read once already
-    with blaming(target.path):
+    # Tensors are computed side by side already. On a busy machine, BLAS's own threads make that 10 times slower.
+    with blaming(target.path), threadpool_limits(1, "blas"):
         files = write_with_values(target, values, out, form, force=force, inputs=inputs, progress=progress, notes=notes)
     if overflows:
         notes.append(overflows.note("BASE's dtype"))

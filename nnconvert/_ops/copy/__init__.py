@@ -92,7 +92,7 @@ def copy(
         error = CopyRefusedError(problem)
         error.report = report
         raise error
-    if to is None:
+    if out_format is None:
         report.notes.extend(surroundings_notes(target, values))
     if out is None:
         return report
