@@ -14,7 +14,7 @@ from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.dtype import FLOAT32, FLOAT64, DType
 from nnconvert._model.names import without_wrappers
 from nnconvert._model.tensor import Tensor, find_ties
-from nnconvert._weights.adapter import Lora, Factors
+from nnconvert._weights.adapter import Factors, Lora
 from nnconvert._weights.pairing.layers import grouped
 from nnconvert._weights.pairing.weights import Weight, weights_of
 from nnconvert._wording import listing, shape_text
