@@ -283,6 +283,15 @@ def nested(keras, layers, x, y):
     return [shared(layers.Add()([first[0], second[1]])), *second]
 
 
+@side_by_side((4, 4, 3), since=(3, 6))
+def application_layers(keras, layers, x):
+    from keras.src.applications import convnext, inception_resnet_v2
+
+    y = layers.Conv2D(3, 1)(layers.Pipeline([layers.Rescaling(2.0), layers.RandomFlip()])(x))
+    y = convnext.StochasticDepth(0.1)(convnext.LayerScale(1.0, 3)(y))
+    return [inception_resnet_v2.CustomScaleLayer(0.2)([x, y])]
+
+
 @side_by_side((4, 6, 3), since=(3,))
 def operators(keras, layers, x):
     ops, y = keras.ops, layers.Conv2D(3, 1)(x)

@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 
 import nnconvert
+from nnconvert._frontends.facts import stored_layouts
 from nnconvert._model.arrays import to_array
+from tests import loopback
 from tests.cases import FIXTURES, Case, cases
 from tests.keras_files import assert_gives, import_keras, predicted, saved
 from tests.keras_models import example, randomise
@@ -101,6 +103,7 @@ def test_keras_1_gives_its_weights(tmp_path):
         file.create_group("model_weights/c_1").attrs["weight_names"] = np.array([b"c_1_W:0", b"c_1_b:0"])
         file["model_weights/c_1/c_1_W:0"], file["model_weights/c_1/c_1_b:0"] = np.ones((3, 3, 1, 2), "f"), [1.0, 2.0]
     assert list(nnconvert.open(tmp_path / "m.h5").tensors) == ["c_1.kernel", "c_1.bias"]
+    assert "flipped" in stored_layouts(nnconvert.open(tmp_path / "m.h5").module)["c_1.kernel"].doubt
 
 
 def test_either_half_finds_the_other_or_is_told(tmp_path, cli):
@@ -127,6 +130,13 @@ def test_a_zip_may_be_deflated_unpacked_or_written_on_windows(tmp_path):
             file.move(f"_layer_checkpoint_dependencies/{name}", f"_layer_checkpoint_dependencies\\{name}")
     again = shutil.make_archive(tmp_path / "again", "zip", tmp_path, "model")
     assert_gives(tmp_path, again, ZIP.arrays("input"), ZIP.arrays("output"))
+
+
+@pytest.mark.parametrize("case", [NESTED, ZIP])
+def test_a_file_at_an_address_is_read_through_its_ranges(case):
+    with loopback.running() as server:
+        server.files["m"] = case.file.read_bytes()
+        assert_holds(nnconvert.open(f"{server.url}/m"), case)
 
 
 def test_changed_values_in_a_zip_fail_its_checksum(tmp_path):
@@ -196,8 +206,8 @@ def test_mutations(path, tmp_path):
     assert_survives_mutations(path, tmp_path, rounds=25, weights=PAIR.file if path.suffix == ".json" else None)
 
 
-def test_inspect_imports_neither_h5py_nor_numpy():
+def test_inspect_of_another_format_imports_neither_h5py_nor_numpy():
     code = "import sys, nnconvert; [nnconvert.inspect(f) for f in sys.argv[1:]]; print(*sys.modules)"
-    files = [FIXTURES / "demo" / "model.pth", NESTED.file]
+    files = [FIXTURES / "demo" / "model.pth", cases("torch7/*")[0].values[0].file]
     loaded = subprocess.run([sys.executable, "-c", code, *files], capture_output=True, text=True, check=True).stdout
     assert not {"h5py", "numpy"} & set(loaded.split())

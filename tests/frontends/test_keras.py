@@ -119,7 +119,7 @@ def test_bilinear_upsampling_goes_by_the_release(release, backend, wanted, tmp_p
         ({}, {"activation": "my_function"}, "custom activation my_function"),
         ({}, {"activation": {"module": "builtins", "class_name": "function", "config": "relu"}}, "custom activation"),
         ({}, {"added_in_a_later_release": 2}, "added_in_a_later_release"),
-        ({}, {"units": 4}, r"its kernel is \[2, 3\]"),
+        ({}, {"units": 4}, r"4 outputs, and a kernel of \[2, 3\]"),
     ],
 )
 def test_what_is_not_known_is_refused_by_name(entry, config, words, tmp_path):
@@ -130,6 +130,12 @@ def test_what_is_not_known_is_refused_by_name(entry, config, words, tmp_path):
     with pytest.raises(nnconvert.NnconvertError, match=words):
         own = layers.Identity() if "class_name" in entry else layers.Dense(3)
         nnconvert.export(as_pair(tmp_path, small(own), change), tmp_path / "m.onnx")
+
+
+def test_an_h5_is_compared_although_it_names_no_modules(tmp_path):
+    model = randomise(MODELS["application_layers"](keras))
+    file = saved(keras.Model(model.input, model.outputs[0] * 3.0), tmp_path / "m.h5")
+    assert nnconvert.export(file, tmp_path / "m.onnx").proof.level == "keras"
 
 
 def test_dropout_that_stays_on_is_refused(tmp_path):

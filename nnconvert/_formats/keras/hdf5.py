@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ from nnconvert._model.dtype import BFLOAT16
 from nnconvert._model.storage import Bytes, FileStorage
 from nnconvert._model.tensor import Tensor
 
+_SUPERBLOCK_BYTES = 96
 _lock = threading.Lock()
 _workers: dict[int, "subprocess.Popen[bytes]"] = {}  # by the process that started it, since a fork needs its own
 
@@ -51,7 +54,7 @@ def read_hdf5(file: FileStorage, notes: list[str]) -> Group:
             raise
     if kind == "refused":
         raise UnreadableError(f"{answer}. Keras writes no such HDF5 file, so it was not read.")
-    if kind == "damaged" and "truncated file" in answer:
+    if kind == "damaged" and ("truncated file" in answer or file.nbytes < _SUPERBLOCK_BYTES):
         raise truncated("its HDF5 data")
     if kind == "damaged":
         raise damaged(f"its HDF5 structure cannot be followed ({answer[:120]})")
@@ -86,6 +89,7 @@ def _worker() -> "subprocess.Popen[bytes]":
     worker = _workers[os.getpid()] = subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment
     )
+    import_module("numpy")  # which turning a kernel needs, and which costs no time while the worker starts
     if not worker.stdout or not worker.stdout.readline():
         raise UnsupportedError("h5py, which reads Keras's files, does not start. Try: python -c 'import h5py'")
     return worker
@@ -93,8 +97,6 @@ def _worker() -> "subprocess.Popen[bytes]":
 
 def _library_folder() -> str:
     """Where this process would find h5py, before the folders that the worker inherits."""
-    from importlib.util import find_spec
-
     spec = find_spec("h5py")
     if not spec or not spec.origin:
         raise UnsupportedError("Keras's files are read with h5py, which is missing. Run: pip install h5py")

@@ -20,6 +20,7 @@ _FILTERS = (h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FL
 _CPU_SECONDS_AN_OBJECT = 2
 _MOST_MEMORY = 1 << 30
 _MOST_DEPTH = 100
+_BYTES_A_REQUEST = 1 << 14
 
 
 class _RefusedError(Exception):
@@ -29,6 +30,12 @@ class _RefusedError(Exception):
 class _ServedFile(io.RawIOBase):
     def __init__(self, size: int) -> None:
         self.size, self.position = size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
         self.position = offset + (0, self.position, self.size)[whence]
@@ -55,8 +62,8 @@ def main() -> None:
     for size in sys.stdin.buffer:
         try:
             _restart_clock()
-            with h5py.File(_ServedFile(int(size)), "r") as file:
-                top = _group(file["/"], set(), 0)
+            with h5py.File(io.BufferedReader(_ServedFile(int(size)), _BYTES_A_REQUEST), "r") as file:
+                top = _group(file["/"].id, set(), 0)
             _send("done", top)
         except _RefusedError as error:
             _send("refused", str(error))
@@ -73,20 +80,20 @@ def _restart_clock() -> None:
         signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS_AN_OBJECT)  # its signal ends the process
 
 
-def _group(group: h5py.Group, seen: set[Any], depth: int) -> dict[str, Any]:
-    if group.id in seen:
+def _group(group: h5py.h5g.GroupID, seen: set[Any], depth: int) -> dict[str, Any]:
+    if group in seen:
         raise _RefusedError("it holds one group at several places, or inside itself")
     if depth > _MOST_DEPTH:
         raise _RefusedError(f"its groups are nested deeper than the limit of {_MOST_DEPTH}")
-    seen.add(group.id)
+    seen.add(group)
     found: dict[str, Any] = {"attributes": _attributes(group), "groups": {}, "datasets": {}}
-    for name in list(group.id):
+    for name in list(group):
         _restart_clock()
-        if b"/" in name or group.id.links.get_info(name).type != h5py.h5l.TYPE_HARD:
+        if b"/" in name or group.links.get_info(name).type != h5py.h5l.TYPE_HARD:
             raise _RefusedError(f"{_text(name)!r} is a link, which may lead to another file")
-        member = h5py.h5o.open(group.id, name)
+        member = h5py.h5o.open(group, name)
         if isinstance(member, h5py.h5g.GroupID):
-            found["groups"][_text(name)] = _group(h5py.Group(member), seen, depth + 1)
+            found["groups"][_text(name)] = _group(member, seen, depth + 1)
         elif isinstance(member, h5py.h5d.DatasetID):
             found["datasets"][_text(name)] = _dataset(member, _text(name))
     return found
@@ -102,15 +109,18 @@ def _dataset(dataset: h5py.h5d.DatasetID, name: str) -> dict[str, Any]:
         raise _RefusedError(f"the values of the dataset {name!r} were never written")
     is_plain = dtype.kind == "V" or dataset.get_type() == h5py.h5t.py_create(dtype, logical=True)
     return {
-        "dtype": _attributes(h5py.Dataset(dataset)).get("dtype") if dtype.str == "|V2" else dtype.str,
+        "dtype": _attributes(dataset).get("dtype") if dtype.str == "|V2" else dtype.str,
         "shape": shape,
         "offset": dataset.get_offset() if is_plain else None,
         "stored_bytes": dataset.get_storage_size(),
     }
 
 
-def _attributes(holder: h5py.HLObject) -> dict[str, str | list[str]]:
-    values = {name: holder.attrs[name] for name in holder.attrs if _ATTRIBUTES.fullmatch(_text(name))}
+def _attributes(holder: h5py.h5g.GroupID | h5py.h5d.DatasetID) -> dict[str, str | list[str]]:
+    if not h5py.h5a.get_num_attrs(holder):
+        return {}
+    stored = h5py.HLObject(holder).attrs
+    values = {name: stored[name] for name in stored if _ATTRIBUTES.fullmatch(_text(name))}
     return {name: list(map(_text, v)) if getattr(v, "ndim", 0) else _text(v) for name, v in values.items()}
 
 

@@ -14,6 +14,7 @@ from nnconvert._formats.parsing import pairs
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.module import Module
 from nnconvert._model.source import Source
+from nnconvert._wording import shape_text
 
 _WEIGHT_SUFFIXES = (".h5", ".hdf5", ".hdf", ".weights")
 _MOST_CANDIDATES = 20
@@ -39,17 +40,22 @@ def _fitted(described: Saved, stored: Saved) -> tuple[Saved, Saved, Module]:
         raise UsageError(f"{described.source.name} describes no model. Name the JSON that to_json() wrote.")
     model = build_model(described, stored)
     for path, layer in model.named_modules():
-        if "problem" in layer.attributes and layer.attributes.get("kind") != "custom" and _is_known(layer):
+        if problem := _misfit(layer):
             raise UsageError(
                 f"the weights in {stored.source.name} are not those of {described.source.name}: "
-                f"{f'layer {path}' if path else 'the model'} {layer.attributes['problem']}."
+                f"{f'layer {path}' if path else 'the model'} {problem}."
             )
     return described, stored, model
 
 
-def _is_known(layer: Module) -> bool:
-    """A class that is not Keras's may have any weights."""
-    return bool(variables(layer)) and not any("problem" in part.attributes for part in layer.children.values())
+def _misfit(layer: Module) -> str | None:
+    """Why a layer's weights cannot be its own. A class that is not Keras's may have any."""
+    kernel, width = layer.parameters.get("kernel"), layer.attributes.get("units") or layer.attributes.get("filters")
+    if kernel and width and "recurrent_kernel" not in layer.parameters and width not in kernel.shape[-2:]:
+        return f"has {str(width)[:20]} outputs, and a kernel of {shape_text(kernel.shape)}"
+    is_innermost = not any("problem" in part.attributes for part in layer.children.values())
+    problem: str | None = layer.attributes.get("problem")
+    return problem if problem and is_innermost and variables(layer) else None
 
 
 def _with_neighbour(named: Saved) -> Contents:

@@ -104,7 +104,9 @@ def build_model(described: Saved, stored: Saved) -> Module:
 def weights_alone(stored: Saved) -> Module:
     group = _weights(stored)
     if by_name.has_named_layers(group):
-        return by_name.without_config(by_name.stored_layers(group))
+        model = by_name.without_config(by_name.stored_layers(group))
+        model.attributes = {"keras_version": "1.0"} | stored.facts  # every later release names itself
+        return model
     if by_position.has_positions(group):
         return by_position.without_config(group)
     model = Module("", "keras")

@@ -35,6 +35,8 @@ def decoded(value: Any, layers: Container[str] = (), depth: int = 0) -> Any:
             "items": items,
         }:
             return decoded(items, layers, depth + 1)
+        case {"type": "ndarray", "value": items}:  # as early releases of Keras 2 wrote one
+            return decoded(items, layers, depth + 1)
         case {"class_name": "__ellipsis__"}:
             return Ellipsis
         case {"class_name": "__slice__", "config": bounds}:

@@ -48,6 +48,7 @@ def _joined(layer: KerasSettings, x: Value, heads: int, size: int) -> Value:
 def _masked_input(layer: KerasSettings, name: str, position: str) -> Value:
     x = layer.floats(layer.input(name, position))
     expect.rank_from(layer.b, x, 3)
+    expect.name_axes(x.shape[-2:-1], ["length"])
     return replace(x, mask=layer.operand(f"{name}_mask")) if layer.has(f"{name}_mask") else x
 
 

@@ -36,6 +36,8 @@ def _embedding(layer: KerasSettings) -> Value:
     if any(x.element is each.element for each in b.inputs):
         x.element.dtype = x.element.dtype or FLOAT32  # float16 holds no whole number past 2,048
         x.element.index_range = 0, min(count - 1, x.element.index_range[1] if x.element.index_range else count)
+    if x.rank == 2:
+        expect.name_axes(x.shape[1:], ["length"])
     indices = b.cast(x, INT64)
     mask = where(b, compare(b, "Equal", indices, 0, INT64), 0, 1) if layer.flag("mask_zero") else None
     return replace(dense.lookup(b, indices, table), mask=mask)

@@ -64,7 +64,7 @@ class _Follower:
     def follow(self, layer: Module, path: str, given: list[_Order]) -> _Order:
         if layer.output_names and "input_layers" in layer.attributes:
             return self._graph(layer, path, given)
-        if layer.type in ("Sequential", "TimeDistributed", "Bidirectional"):
+        if layer.type in ("Sequential", "Pipeline", "TimeDistributed", "Bidirectional"):
             order = given[0]
             for step, child in layer.children.items():
                 order = self.follow(child, join(path, step), given if layer.type == "Bidirectional" else [order])

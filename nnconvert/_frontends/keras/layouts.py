@@ -6,6 +6,7 @@ from itertools import chain
 
 from nnconvert._frontends.facts import LayerRole, TorchForm
 from nnconvert._frontends.keras.feature_order import flattened_layouts
+from nnconvert._frontends.keras.settings import release_of
 from nnconvert._frontends.keras.windows import kernel_order
 from nnconvert._layers.recurrent import gate
 from nnconvert._model.layout import Layout, permuted, unmoved
@@ -22,6 +23,7 @@ TORCH_NAMES = {
 LAYER_ROLES: dict[str, LayerRole] = {"Normalization": "other"}
 # By the number of gates: for each of torch.nn's, its place in Keras's order.
 _TORCH_GATES = {1: [0], 3: [1, 0, 2], 4: [0, 1, 2, 3]}
+_MAY_BE_FLIPPED = "Theano or Keras 1 saved it, so its windows may be flipped or lie in another order"
 _RESET_BEFORE = "its GRU has reset_after=False, which torch.nn.GRU cannot compute"
 
 
@@ -32,7 +34,11 @@ def stored_layouts(root: Module) -> dict[str, Layout]:
         for role, tensor in layer.parameters.items()
         if (layout := _layout(layer, path.rpartition(".")[2], role, tensor.shape))
     }
-    return layouts | flattened_layouts(root, layouts)
+    layouts |= flattened_layouts(root, layouts)
+    if root.attributes.get("backend") == "theano" or (release_of(root) or (3,)) < (2,):
+        windows = (name for name, layout in layouts.items() if len(layout.split) > 2)
+        layouts |= {name: layouts[name]._replace(doubt=_MAY_BE_FLIPPED) for name in windows}
+    return layouts
 
 
 def _layout(layer: Module, name: str, role: str, shape: Shape) -> Layout | None:

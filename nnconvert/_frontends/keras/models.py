@@ -170,4 +170,9 @@ def _time_distributed(layer: KerasSettings) -> Value:
 
 
 MODELS: dict[str, CallRule] = {"Sequential": _sequential, "Functional": _functional, "Model": _functional}
-CALLS: dict[str, CallRule] = {**MODELS, "InputLayer": _input_layer, "TimeDistributed": _time_distributed}
+CALLS: dict[str, CallRule] = {
+    **MODELS,
+    "Pipeline": _sequential,
+    "InputLayer": _input_layer,
+    "TimeDistributed": _time_distributed,
+}

@@ -15,10 +15,10 @@ _METHODS: dict[str, resize.Mode] = {"nearest": "nearest-exact", "bilinear": "lin
 
 
 def _flatten(layer: KerasSettings, x: Value) -> Value:
-    b = layer.b
+    b, is_last = layer.b, layer.is_channels_last
     if x.rank == 1:
         return layout.unsqueeze(b, x, 1)
-    return layout.flatten(b, x if layer.is_channels_last else channels_last.last(b, x), 1)
+    return layout.flatten(b, x if is_last else channels_last.last(b, x), 1)
 
 
 def _reshape(layer: KerasSettings, x: Value) -> Value:
