@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from nnconvert._model.brief import brief
 from nnconvert._model.tensor import Shape, Tensor
+from nnconvert._wording import args_flag
 
 # One Row a line, written by tests/generate/architecture_table.py.
 TABLE = Path(__file__).with_name("architectures.jsonl")
@@ -39,7 +40,7 @@ class Architecture:
 
     @property
     def flags(self) -> str:
-        return f"--model {self.model} --args '{json.dumps(self.args)}'"
+        return f"--model {self.model} {args_flag(self.args)}"
 
 
 def match_architecture(tensors: Mapping[str, Tensor]) -> Architecture | None:

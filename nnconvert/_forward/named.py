@@ -1,6 +1,5 @@
 """The library that a model's config names, and the files beside it that tell the rest."""
 
-import shlex
 from typing import Any, Literal, NamedTuple
 
 from nnconvert._errors import UnsupportedError, UsageError
@@ -8,6 +7,7 @@ from nnconvert._formats.folder_facts import read_json
 from nnconvert._formats.hub_names import hub_name
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.source import Source
+from nnconvert._wording import quoted
 
 
 class Named(NamedTuple):
@@ -42,7 +42,7 @@ def architecture_to_build(checkpoint: Checkpoint) -> Named | None:
     if "adapter_config" in checkpoint.contents.metadata and not checkpoint.contents.is_exported_graph:
         raise UnsupportedError(
             "it holds an adapter, and its base model is not fetched. Add the two together first, and use the result:\n"
-            f"  nnconvert merge BASE {shlex.quote(str(checkpoint.path))} -o merged/"
+            f"  nnconvert merge BASE {quoted(checkpoint.path)} -o merged/"
         )
     return named_architecture(checkpoint)
 

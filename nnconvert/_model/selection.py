@@ -16,7 +16,7 @@ from nnconvert._model.module import Module, join
 from nnconvert._model.record import Record
 from nnconvert._model.tensor import Tensor
 from nnconvert._model.walk import Location, members, walk
-from nnconvert._wording import listing, plural, suggestion
+from nnconvert._wording import listing, plural, quoted, suggestion
 
 
 @dataclass(slots=True, eq=False)
@@ -149,7 +149,7 @@ def _only(candidates: list[TensorGroup]) -> TensorGroup:
         choices = listing([f"{c.location.key} ({plural(c.count_tensors(), 'tensor')})" for c in candidates], 8)
         raise UsageError(
             f"it holds {len(candidates)} sets of weights: {choices}.\n"
-            f"Pick one, as in --key {candidates[0].location.key}, or take every tensor with --all."
+            f"Pick one, as in --key {quoted(candidates[0].location.key)}, or take every tensor with --all."
         )
     return candidates[0]
 

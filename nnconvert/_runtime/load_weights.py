@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-import json
 import re
 import textwrap
 from collections.abc import Iterator, Mapping
@@ -20,7 +19,7 @@ from nnconvert._model.placement import COUNTER, is_spare, place_tensors
 from nnconvert._model.tensor import Tensor
 from nnconvert._runtime.foreign_code import guarded
 from nnconvert._runtime.tensors import to_torch
-from nnconvert._wording import listing, plural, shape_text
+from nnconvert._wording import args_flag, listing, plural, quoted, shape_text
 
 _CLASS_COUNT = re.compile(r"classes|n_?class|num_class|labels|^nc$|^(n_|num_)?out")
 _NO_EFFECT = ("inplace", "training")
@@ -42,7 +41,9 @@ def load_weights(
         raise UsageError("\n".join(["the weights do not fit the model:", *problems, *cure, advice]))
     if placement.rivals:
         parts = [prefix.rstrip(".") for prefix in (placement.prefix, *placement.rivals)]
-        raise UsageError(f"several parts of the file fit the model: {listing(parts)}. Add --module {parts[0]}, say.")
+        raise UsageError(
+            f"several parts of the file fit the model: {listing(parts)}. Add --module {quoted(parts[0])}, say."
+        )
     with guarded("loading the weights"):
         values = {name: to_torch(dequantized(tensor)) for name, tensor in found.items()}
         filled = _by_place(values, places, advice)
@@ -121,7 +122,7 @@ def _cure(model: nn.Module, found: Mapping[str, Tensor], places: Mapping[str, to
     arguments = [name for name in inspect.signature(type(model).__init__).parameters if _CLASS_COUNT.search(name)]
     if not arguments or not (width := widths.pop()):
         return []
-    return [f"The file's width suggests --args '{json.dumps({arguments[0]: width[0]})}'."]
+    return [f"The file's width suggests {args_flag({arguments[0]: width[0]})}."]
 
 
 def _problems(found: Mapping[str, Tensor], places: Mapping[str, torch.Tensor], unused: list[str]) -> Iterator[str]:

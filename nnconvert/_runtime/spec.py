@@ -13,7 +13,7 @@ from torch import nn
 from nnconvert import _limits
 from nnconvert._errors import UsageError, blaming
 from nnconvert._runtime.foreign_code import guarded, import_named
-from nnconvert._wording import listing, suggestion
+from nnconvert._wording import args_flag, listing, suggestion
 
 NN_CLASSES: dict[str, type[nn.Module]] = {
     name: value for name, value in vars(nn).items() if isinstance(value, type) and issubclass(value, nn.Module)
@@ -35,7 +35,7 @@ def built_arguments(args: object, trust_code: bool) -> Any:
 
 def parsed_arguments(args: object) -> object:
     if isinstance(args, str):
-        args = _parse(args, "--args", " Quote it for the shell, as in --args '{\"num_classes\": 10}'.")
+        args = _parse(args, "--args", f" Quote it for the shell, as in {args_flag({'num_classes': 10})}.")
     return {} if args is None else args
 
 

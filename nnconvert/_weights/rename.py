@@ -7,6 +7,7 @@ from functools import partial
 from nnconvert._errors import UsageError
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.names import wrapper_prefix
+from nnconvert._wording import quoted
 
 
 def rename_weights(
@@ -45,7 +46,8 @@ def leftover_prefix(names: Collection[str]) -> list[str]:
     if prefix := wrapper_prefix(names):
         return [f"every name starts with {prefix!r}; add --strip-prefix {prefix} if the model is not wrapped"]
     if any("_orig_mod." in name for name in names):
-        return ["some names hold torch.compile's '_orig_mod.'; add --rename '_orig_mod\\.=' to remove it"]
+        rule = quoted(r"_orig_mod\.=")
+        return [f"some names hold torch.compile's '_orig_mod.'; add --rename {rule} to remove it"]
     return []
 
 

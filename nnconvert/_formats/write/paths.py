@@ -13,7 +13,7 @@ from nnconvert._model.address import source_of
 from nnconvert._model.checkpoint import Checkpoint, Contents
 from nnconvert._model.choices import OutputFormat
 from nnconvert._model.source import Source
-from nnconvert._wording import listing
+from nnconvert._wording import listing, quoted
 
 FORMATS: tuple[OutputFormat, ...] = get_args(OutputFormat)
 _FORMAT_BY_SUFFIX = {f".{name}": name for name in FORMATS} | {".pt": "pth", ".bin": "pth", ".ckpt": "pth"}
@@ -115,7 +115,7 @@ def default_source(folder: Path, to: str) -> Path:
     if len(files) > 1:
         raise UsageError(
             f"this folder holds several models: {listing([path.name for path in files], 8)}.\n"
-            f"Name one: nnconvert export {files[0].name} --{to}"
+            f"Name one: nnconvert export {quoted(files[0].name)} --{to}"
         )
     return files[0]
 

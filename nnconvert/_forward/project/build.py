@@ -1,7 +1,6 @@
 """The model of a checkpoint, from the project that --code names."""
 
 import ast
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -31,6 +30,7 @@ from nnconvert._runtime.load_weights import differences, load_unlisted
 from nnconvert._runtime.prepare import prepared
 from nnconvert._runtime.project.stand_ins import MissingPackageError
 from nnconvert._runtime.project.trial import Gap
+from nnconvert._wording import quoted
 
 
 def build_from_project(
@@ -40,8 +40,8 @@ def build_from_project(
     assert code.code is not None
     project = Project(Path(code.code), checkpoint, code.trust_code)
     use = choice.Use(inputs, code.method)
-    if "--code" not in shlex.split(command):
-        command = f"{command} --code {shlex.quote(str(code.code))}"
+    if " --code " not in command:
+        command = f"{command} --code {quoted(code.code)}"
     try:
         unrestored = None
         if checkpoint.module.framework == "pytorch" and code.args is None:

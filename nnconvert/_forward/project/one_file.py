@@ -1,6 +1,5 @@
 """The model that `--model FILE.py:Name` names. A script, or a file that fails to import, is run only in part."""
 
-import shlex
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -17,6 +16,7 @@ from nnconvert._runtime.project.source import parse_code, read_code
 from nnconvert._runtime.project.steps import is_script
 from nnconvert._runtime.project.trial import BUILD_SECONDS
 from nnconvert._runtime.spec import build_named
+from nnconvert._wording import quoted
 
 if TYPE_CHECKING:
     from torch import nn
@@ -42,7 +42,7 @@ def builder_from_file(checkpoint: Checkpoint, code: ModelCode, file: Path, comma
             with fenced(Path.cwd(), BUILD_SECONDS) if project else nullcontext():
                 model = build_named(name, code.args, code.trust_code, lambda _: found)
         except CodeError as error:
-            search = f"{command} --code {shlex.quote(str(file))} --model {shlex.quote(name)}"
+            search = f"{command} --code {quoted(file)} --model {quoted(name)}"
             raise CodeError(f"{error}\nOr let nnconvert look for them:\n  {search}") from error
         if project is None:
             return model, []

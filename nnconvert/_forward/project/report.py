@@ -3,7 +3,6 @@
 import ast
 import json
 import re
-import shlex
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +18,7 @@ from nnconvert._forward.project.starts import Start
 from nnconvert._forward.project.typed import as_json, flags_for, model_flag
 from nnconvert._runtime.project.source import dotted_name
 from nnconvert._runtime.project.stand_ins import pip_install
-from nnconvert._wording import listing, plural, shape_text
+from nnconvert._wording import listing, plural, quoted, shape_text
 
 if TYPE_CHECKING:
     from torch import nn
@@ -82,7 +81,7 @@ def unbuilt(project: Project, start: Start, why: str, fit: Attempt, command: str
     return UsageError(
         f"{meant} for these weights, but {why}\n"
         "This fits them too, but may compute something else:\n"
-        f"  {command} {model_flag(project, factory)} --args {shlex.quote(args)}"
+        f"  {command} {model_flag(project, factory)} --args {quoted(args)}"
     )
 
 
@@ -96,7 +95,7 @@ def out_of_time(search: Search, command: str) -> UsageError:
 
 
 def part_commands(parts: list[str], command: str) -> list[str]:
-    return [f"  {command} --module {shlex.quote(part)}" for part in parts[:_MOST_COMMANDS]]
+    return [f"  {command} --module {quoted(part)}" for part in parts[:_MOST_COMMANDS]]
 
 
 def no_fit(search: Search, parts: list[str], command: str) -> UsageError:

@@ -1,7 +1,5 @@
 """What --model and --args say under --code, and how a candidate is spelt with them."""
 
-import json
-import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +12,7 @@ from nnconvert._forward.project.solver import Attempt
 from nnconvert._runtime.foreign_code import guarded, import_named
 from nnconvert._runtime.project.source import CODE_SUFFIXES
 from nnconvert._runtime.spec import NN_CLASSES, built_arguments
+from nnconvert._wording import args_flag, quoted
 
 _NAMED = "object"  # {"object": "torch.nn.SiLU"} is that class itself, where {"class": ...} is an instance
 
@@ -83,15 +82,11 @@ def flags_for(project: Project, fit: Attempt, others: list[Attempt]) -> str:
                 if not same(value, (factory.defaults | other.values).get(name))
             }
     args = _spellable({name: as_json(project, value) for name, value in own.items() if name in telling})
-    return (
-        f"{model_flag(project, factory)} --args {shlex.quote(json.dumps(args))}"
-        if args
-        else model_flag(project, factory)
-    )
+    return f"{model_flag(project, factory)} {args_flag(args)}" if args else model_flag(project, factory)
 
 
 def model_flag(project: Project, factory: Factory) -> str:
-    return f"--model {shlex.quote(project.label(factory.path, factory.name))}"
+    return f"--model {quoted(project.label(factory.path, factory.name))}"
 
 
 def _spellable(values: Mapping[str, Any]) -> dict[str, Any]:
