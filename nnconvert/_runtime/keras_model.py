@@ -97,7 +97,7 @@ def _cleaned(value: Any, classes: Collection[str]) -> Any:
 def _lost_module(entry: dict[str, Any]) -> dict[str, str]:
     """An .h5 names no modules, without which Keras finds neither its operators nor its applications' own layers."""
     name, config = entry.get("class_name"), entry.get("config")
-    if "inbound_nodes" not in entry or not isinstance(config, dict) or name == "InputLayer":
+    if "inbound_nodes" not in entry or not isinstance(config, dict) or name in ("InputLayer", "Pipeline"):
         return {}
     module = _APPLICATIONS.get(str(name)) if "trainable" in config else "keras.src.ops.numpy"
     return {"module": module} if module else {}

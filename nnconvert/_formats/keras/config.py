@@ -66,7 +66,7 @@ def _kind(entry: dict[str, Any], config: dict[str, Any], writer: Writer) -> str:
         if not _OWN_PACKAGE.match(package):
             return "custom"
         return "operator" if _OPERATOR_PACKAGE.match(package) else "layer"
-    is_layer = "trainable" in config or entry["class_name"] in ("InputLayer", *MODELS)
+    is_layer = "trainable" in config or entry["class_name"] in ("InputLayer", "Pipeline", *MODELS)
     return "layer" if is_layer or (writer.version or "3")[0] < "3" else "operator"
 
 
