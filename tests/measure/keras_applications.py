@@ -42,7 +42,7 @@ def calibrated(keras, name, images):
 def main(names):
     keras, failed = import_keras(), False
     for name in names or SIDES:
-        images = np.random.default_rng(1).normal(0, 64, (10, SIDES[name], SIDES[name], 3)).astype("f")
+        images = np.random.default_rng(1).normal(size=(10, SIDES[name], SIDES[name], 3)).astype("f")
         model = calibrated(keras, name, images[2:])
         (wanted,) = predicted(model, [images[:2]])
         scale = np.abs(wanted).max()
