@@ -21,7 +21,8 @@ def named_architecture(checkpoint: Checkpoint) -> Named | None:
     contents = checkpoint.contents
     if checkpoint.stored_module or checkpoint.part or contents.is_exported_graph:
         return None
-    config, part = contents.metadata.get("config"), None
+    config: Any = contents.metadata.get("config")
+    part = None
     if contents.parts and (modules := sentence_modules(checkpoint)) and modules[0].get("path") in contents.parts:
         part = modules[0]["path"]
         config = contents.parts[part].metadata.get("config")

@@ -1,5 +1,12 @@
-import pytest
+import json
+import shlex
+from pathlib import Path
 
+import pytest
+import timm
+import torch
+
+import nnconvert
 from nnconvert._forward.architectures import match_architecture
 from nnconvert._model.dtype import FLOAT32
 from nnconvert._model.tensor import Tensor
@@ -31,3 +38,36 @@ def test_counters_may_be_absent_but_no_shape_may_differ():
     assert match_architecture(state).model == "torchvision.models:resnet18"
     assert match_architecture(state | {"conv1.weight": Tensor(FLOAT32, (64, 1, 7, 7), None)}) is None
     assert match_architecture({}) is None
+
+
+@pytest.mark.parametrize(
+    ("model", "args"),
+    [
+        ("timm.models:mobilevit_xxs", {"num_classes": 7}),
+        ("timm.models:vit_small_patch14_dinov2", {"num_classes": 0}),
+        ("torchvision.models.detection:retinanet_resnet50_fpn", {"num_classes": 3, "weights_backbone": None}),
+        ("torchvision.models.detection:maskrcnn_resnet50_fpn", {"num_classes": 5, "weights_backbone": None}),
+        (
+            "torchvision.models.segmentation:fcn_resnet50",
+            {"num_classes": 4, "weights_backbone": None, "aux_loss": True},
+        ),
+    ],
+)
+def test_timm_models_detectors_and_segmenters_are_found(model, args):
+    found = match_architecture(tensors(model, "model.", **args))
+    assert (found.model, found.args) == (model, args)
+
+
+def test_lookalikes_are_listed():
+    found = match_architecture(tensors("timm.models:resnetblur18"))
+    assert "timm.models:resnetblur18" in found.lookalikes
+
+
+def test_the_refusal_s_command_builds_the_model_and_a_config_outranks_it(cli):
+    Path("m").mkdir()
+    torch.save(timm.create_model("test_resnet", num_classes=3).state_dict(), "m/pytorch_model.bin")
+    lines = cli("shapes", "m").err.splitlines()
+    command = shlex.split(next(line for line in lines if "--model timm.models:test_resnet" in line))
+    assert cli("profile", *command[2:], "--runs", "1")[0] == 0
+    Path("m/config.json").write_text(json.dumps({"architecture": "resnetblur18", "num_classes": 3}))
+    assert nnconvert.inspect("m").architecture is nnconvert.inspect("m/pytorch_model.bin").architecture is None

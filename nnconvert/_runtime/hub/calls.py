@@ -37,7 +37,7 @@ class CachedCall(ModelCall):
         from transformers import DynamicCache
 
         # Without a config it keeps all of the past, and the masks apply any sliding window.
-        cache = DynamicCache()
+        cache: Any = DynamicCache()
         past = [named.pop(key) for key in self.keys if key.startswith(f"{PAST}.")]
         for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
             cache.update(keys, values, layer)

@@ -52,7 +52,7 @@ def _by_tracing(
     """A trace holds at every size unless Python has looked at a size or a value, of which the tracer warns."""
 
     def judge(warning: Warning | str, category: type[Warning], *_: Any) -> None:
-        is_read = category is torch.jit.TracerWarning and "registered as constants" not in str(warning)
+        is_read = category.__name__ == "TracerWarning" and "registered as constants" not in str(warning)
         if is_read and (line := reading_line()) and not line.startswith(_SHARED_CODE):
             reads.append(line)
 
@@ -83,7 +83,9 @@ class _ByKeyword(nn.Module):
 
 def _by_transformers(call: Call, inputs: Sequence[torch.Tensor], free: Sequence[Place], opset: int) -> Capture:
     """Its exporter is torch's, with mends for what that gets wrong, such as a row that is padded on the left."""
-    from transformers.exporters import DynamoExporter, OnnxConfig, OnnxExporter
+    from transformers.exporters.configs import OnnxConfig
+    from transformers.exporters.exporter_dynamo import DynamoExporter
+    from transformers.exporters.exporter_onnx import OnnxExporter
 
     programs = []
 
@@ -101,5 +103,5 @@ def _by_transformers(call: Call, inputs: Sequence[torch.Tensor], free: Sequence[
     named = {f"input{position}": tensor for position, tensor in enumerate(inputs)}
     config = OnnxConfig(opset_version=opset, dynamic_shapes=dict(zip(named, dynamic_shapes(inputs, free), strict=True)))
     wrapper: Any = _ByKeyword(module, call.module.config)
-    model, _ = Whole().export_program(wrapper, named, config)
+    model, _ = Whole().export_program(wrapper, named, config)  # type: ignore[no-untyped-call]
     return Capture(model, taps, size_bounds(model, programs[0][0]))

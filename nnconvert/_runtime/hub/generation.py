@@ -101,7 +101,7 @@ def _cache_layers(plain: Interface) -> list[Any]:
     model = plain.call.fresh().module
     with guarded("running the model with a cache", "Leave out --kv-cache."), torch.no_grad():
         outputs = model(input_ids=torch.tensor(random_inputs(plain.ports[:1])[0]), use_cache=True)
-    layers = next((cache.layers for cache in outputs.values() if isinstance(cache, DynamicCache)), [])
+    layers: list[Any] = next((cache.layers for cache in outputs.values() if isinstance(cache, DynamicCache)), [])
     is_plain = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
     layers = [layer for layer in layers if is_plain and layer.keys is not None]
     if not layers or any(layer.keys.ndim != 4 for layer in layers):

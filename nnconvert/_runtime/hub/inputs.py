@@ -134,11 +134,11 @@ def _sounds(name: str, config: Any, preprocessor: dict[str, Any]) -> Iterator[Ca
     positions = setting(config, "max_source_positions")
     stated = [preprocessor.get("nb_max_frames"), setting(config, "max_length")]
     lengths = [*stated, _EXAMPLE_FRAMES, positions and 2 * positions]  # Whisper halves its frames
-    for frames, count in product(*(dict.fromkeys(filter(_is_size, sizes)) for sizes in (lengths, counts))):
+    for frames, count in product(_sizes_in(lengths), _sizes_in(counts)):
         guessed = ("frames",) if frames == _EXAMPLE_FRAMES else ()
         yield [Port(name, FLOAT32, (1, count, frames), (BATCH, count, "frames"))], guessed
         yield [Port(name, FLOAT32, (1, frames, count), (BATCH, "frames", count))], guessed
 
 
-def _is_size(value: object) -> bool:
-    return isinstance(value, int) and value > 1
+def _sizes_in(values: list[Any]) -> list[int]:
+    return list(dict.fromkeys(value for value in values if isinstance(value, int) and value > 1))

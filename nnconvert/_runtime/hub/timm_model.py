@@ -47,7 +47,7 @@ def build_timm(config: dict[str, Any], tensors: Mapping[str, Tensor]) -> tuple[n
 class _TimmCall(Call):
     def result(self, *inputs: torch.Tensor) -> Any:
         found = super().result(*inputs)
-        gives_classes = self.method == "forward" and getattr(self.module, "num_classes", 0)
+        gives_classes = self.method == "forward" and bool(getattr(self.module, "num_classes", None))
         return named_tensors({"logits" if gives_classes else "features": found})
 
 

@@ -1,0 +1,119 @@
+"""Exports well-known models from the Hub, and compares each with its library at other sizes. It needs the network.
+
+python -m tests.measure.hub_named [--optimum PYTHON] [REPOSITORY...]
+With --optimum, the exporter that is installed for that Python runs in place of ours.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import timm
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+
+import nnconvert
+from tests.hub_models import Graph, gap, greedy_through_cache
+
+CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TASKS = {  # optimum infers none for a local folder
+    "sentence-transformers/all-MiniLM-L6-v2": "feature-extraction",
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "text-classification",
+    "dslim/bert-base-NER": "token-classification",
+    "distilbert/distilgpt2": "text-generation",
+    CHAT: "text-generation-with-past",
+    "google-t5/t5-small": "text2text-generation",
+    "openai/whisper-tiny": "automatic-speech-recognition",
+    "facebook/wav2vec2-base-960h": "automatic-speech-recognition",
+    "google/vit-base-patch16-224": "image-classification",
+    "facebook/dinov2-small": "feature-extraction",
+    "facebook/detr-resnet-50": "object-detection",
+    "microsoft/resnet-50": "image-classification",
+    "timm/resnet18.a1_in1k": "image-classification",
+}
+TEXTS = ["No complaints.", "Ada Lovelace wrote the first program in London, long before there was a machine to run it."]
+
+
+def inputs_for(graph, folder):
+    if "input_ids" in graph.inputs:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        return dict(tokenizer(TEXTS, padding=True, return_tensors="pt"))
+    ((name, axes),) = graph.inputs.items()
+    sizes = {"batch": 2, "samples": 20000, "height": 252, "width": 196}
+    return {name: torch.randn([sizes.get(axis, axis) for axis in axes])}
+
+
+def comparison(repository, folder, files):
+    graph = Graph(files[0])
+    inputs = inputs_for(graph, folder)
+    if repository.startswith("timm/"):
+        model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+        return f"{gap(graph(**inputs)['logits'], model(*inputs.values())):.0e}"
+    if repository.startswith("sentence"):
+        from sentence_transformers import SentenceTransformer
+
+        return f"{gap(graph(**inputs)['sentence_embedding'], SentenceTransformer(folder).encode(TEXTS)):.0e}"
+    kind = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0])
+    model = kind.from_pretrained(folder, dtype=torch.float32)
+    if repository == CHAT:
+        return same_tokens(graph, model, folder)
+    found = graph(**inputs)
+    if len(files) == 2:
+        mask, tokens = inputs.get("attention_mask"), torch.randint(1000, (2, 4))
+        found = Graph(files[1])(
+            input_ids=tokens, encoder_hidden_states=found["last_hidden_state"], encoder_attention_mask=mask
+        )
+        inputs["decoder_input_ids"] = tokens
+    wanted = model(**inputs)
+    return f"{max(gap(array, wanted[name]) for name, array in found.items()):.0e}"
+
+
+def same_tokens(graph, model, folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
+    text = tokenizer(["Once upon a time", TEXTS[1] + " She"], padding=True, return_tensors="pt")
+    wanted = model.generate(**text, max_new_tokens=30, do_sample=False, eos_token_id=None)[:, -30:].numpy()
+    found = greedy_through_cache(graph, text["input_ids"], text["attention_mask"], 30)
+    return f"{(found == wanted).sum(1).tolist()} of 30 tokens"
+
+
+def with_ours(repository, folder, out):
+    start = time.process_time()
+    result = nnconvert.export(folder, f"{out}/", to="onnx", kv_cache=repository == CHAT)
+    seconds, shapes = time.process_time() - start, [value.shape for value in result.inputs[:1]]
+    with torch.no_grad():
+        compared = comparison(repository, folder, result.files)
+    return f"{seconds:.0f} s, {result.bytes / 1e6:.0f} MB, {result.proof.level}, {compared}, {shapes} {result.notes}"
+
+
+def with_optimum(python, repository, folder, out):
+    start = os.times()
+    command = [python, "-m", "optimum.exporters.onnx", "-m", folder, "--task", TASKS[repository], out]
+    done = subprocess.run(command, capture_output=True, text=True)
+    seconds = sum(os.times()[2:4]) - sum(start[2:4])
+    size = sum(file.stat().st_size for file in Path(out).glob("*.onnx*"))
+    last_words = done.stderr.strip().rpartition("\n")[2][:200]
+    return f"{seconds:.0f} s with imports, {size / 1e6:.0f} MB, exit {done.returncode} {last_words}"
+
+
+def main(*given):
+    python, names = (given[1], given[2:]) if given[:1] == ("--optimum",) else (None, given)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    for repository in names or TASKS:
+        wanted = {"allow_patterns": ["*.json", "model.safetensors", "*.txt", "*.model"]}
+        folder = snapshot_download(repository, ignore_patterns=["onnx/*", "openvino/*", "coreml/*"], **wanted)
+        with tempfile.TemporaryDirectory() as out:
+            try:
+                line = with_optimum(python, repository, folder, out) if python else with_ours(repository, folder, out)
+            except nnconvert.NnconvertError as error:
+                line = f"refused: {error}"
+        print(f"{repository}: {line}", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
