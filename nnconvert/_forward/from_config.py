@@ -18,6 +18,7 @@ from nnconvert._runtime.examples import Examples
 from nnconvert._runtime.hub.choice import first_that_runs, positions
 from nnconvert._runtime.hub.exporter import library_exporters
 from nnconvert._runtime.hub.generation import halves
+from nnconvert._runtime.hub.inputs import unfed_inputs
 from nnconvert._runtime.hub.library_model import Interface
 from nnconvert._runtime.stated_axes import StatedProbe, axis_sizes
 from nnconvert._wording import listing
@@ -43,6 +44,8 @@ class ConfigForward(CodeForward):
             notes.append(GuessNote(f"guessed {listing(guessed)}; --input-shape sets another."))
         if self._interface.has_decoder and not request.take_outputs:
             notes.append("this is the encoder and the decoder in one graph. export -o FOLDER/ writes them apart.")
+        if unfed := unfed_inputs(self._interface):
+            notes.append(f"the model can take {listing(unfed)} too, which this graph leaves out.")
         return replace(model, notes=notes)
 
     def library_files(self, request: OnnxRequest) -> dict[str, tuple[Forward, OnnxRequest]]:

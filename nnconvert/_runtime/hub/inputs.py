@@ -33,6 +33,14 @@ def candidates(call: Call, files: SideFiles) -> Iterator[Interface]:
             yield Interface(call, [*ports, *map(_with_own_axes, others)], guessed + also_guessed)
 
 
+def unfed_inputs(interface: Interface) -> list[str]:
+    """The other kinds of input that a model which is given text would take."""
+    given = [port.name for port in interface.ports]
+    if given[:1] != ["input_ids"] or "encoder_hidden_states" in given:
+        return []
+    return [name for name in _USUAL_INPUTS if name in interface.call.parameters() and name not in given]
+
+
 def vocabulary(config: Any) -> Vocabulary:
     """Of several vocabularies, as in translation, the ids that all have."""
     sizes = [
