@@ -79,42 +79,37 @@ def sentences(count):
         yield {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
 
 
-def outputs_and_time(path, samples):
+def outputs_and_times(paths, samples):
+    """The models take turns, so that a change in the machine's load meets them all."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    outputs, seconds = [], []
+    sessions = [onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"]) for path in paths]
+    outputs, seconds = [[] for _ in paths], [[] for _ in paths]
     for sample in samples:
-        start = time.process_time()
-        outputs.append(session.run(None, sample)[0][0])
-        seconds.append(time.process_time() - start)
-    return outputs, np.median(seconds)
+        for number, session in enumerate(sessions):
+            start = time.process_time()
+            outputs[number].append(session.run(None, sample)[0][0])
+            seconds[number].append(time.process_time() - start)
+    return outputs, np.median(seconds, 1)
 
 
 def precision(folder, photos):
     count = CALIBRATION + HELD_OUT
     for name, samples in (("minilm", list(sentences(count))), ("resnet50", list(crops(photos, count)))):
-        source, out = model_file(folder, name), folder / "out.onnx"
-        wanted, seconds = outputs_and_time(source, samples[CALIBRATION:])
-        print(f"{name} f32: {source.stat().st_size / 1e6:.1f} MB, {seconds * 1000:.1f} ms, {len(wanted)} samples")
+        paths = [model_file(folder, name)]
         for label, flags in {
             "f16": {"dtype": "f16", "keep_io_types": True},
             "int8": {"dtype": "int8"},
-            "int8, calibrated": {"dtype": "int8", "calibrate": samples[:CALIBRATION]},
+            "calibrated": {"dtype": "int8", "calibrate": samples[:CALIBRATION]},
         }.items():
-            try:
-                result = nnconvert.export(source, out, force=True, **flags)
-            except nnconvert.MismatchError as finding:
-                print(f"{name} {label}: {finding}")
-                continue
-            found, seconds = outputs_and_time(out, samples[CALIBRATION:])
-            error = np.linalg.norm(np.concatenate(found) - np.concatenate(wanted)) / np.linalg.norm(
-                np.concatenate(wanted)
-            )
-            print(
-                f"{name} {label}: {result.bytes / 1e6:.1f} MB, {seconds * 1000:.1f} ms, rms error {error:.2%},", end=" "
-            )
-            print(likeness(found, wanted), result.changes, result.notes, flush=True)
+            paths.append(folder / f"{name}-{label}.onnx")
+            print(*nnconvert.export(paths[0], paths[-1], force=True, **flags).notes, sep="\n")
+        outputs, seconds = outputs_and_times(paths, samples[CALIBRATION:])
+        wanted = np.concatenate(outputs[0])
+        for path, found, median in zip(paths, outputs, seconds, strict=True):
+            error = np.linalg.norm(np.concatenate(found) - wanted) / np.linalg.norm(wanted)
+            facts = f"{path.stat().st_size / 1e6:.1f} MB, {median * 1000:.1f} ms, rms error {error:.2%}"
+            print(f"{path.stem}: {facts}, {likeness(found, outputs[0])}, {len(found)} samples", flush=True)
 
 
 def likeness(found, wanted):
