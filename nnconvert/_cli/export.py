@@ -78,6 +78,10 @@ def command(
             "--kv-cache", help="A causal language model takes and gives its keys and values.", rich_help_panel=_ONNX
         ),
     ] = False,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    pixel_range: options.PixelRange = None,
+    bgr: options.Bgr = False,
     reference: Annotated[
         Path | None,
         typer.Option(metavar="IO.npz", help="Compare with your own input0.. and output0..", rich_help_panel=_ONNX),
@@ -132,6 +136,10 @@ def command(
             simplify=simplify,
             keep_io_types=keep_io_types,
             calibrate=calibrate or (),
+            mean=mean,
+            std=std,
+            pixel_range=pixel_range,
+            bgr=bgr,
             metadata=_parse_metadata(metadata or []),
             code=code,
             model=model,

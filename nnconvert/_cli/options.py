@@ -53,6 +53,13 @@ TakeOutputs = Annotated[
         "--take-output", metavar="NAME|INDEX", help="Keep only this output, layer or inner value; repeatable."
     ),
 ]
+IMAGES = "Images"
+Mean = Annotated[str | None, typer.Option(metavar="R,G,B", help="Subtract this; from 0 to 1.", rich_help_panel=IMAGES)]
+Std = Annotated[
+    str | None, typer.Option(metavar="R,G,B", help="Then divide by this; from 0 to 1.", rich_help_panel=IMAGES)
+]
+PixelRange = Annotated[int | None, typer.Option(metavar="1|255", help="Then multiply by this.", rich_help_panel=IMAGES)]
+Bgr = Annotated[bool, typer.Option("--bgr", help="Blue first, in --mean and --std too.", rich_help_panel=IMAGES)]
 OutputNames = Annotated[
     str | None, typer.Option("--output-names", metavar="A,B", help="Names for the outputs, in order.")
 ]

@@ -12,7 +12,6 @@ from nnconvert._wording import plural, shape_text
 if TYPE_CHECKING:
     from nnconvert._ops.run import Run
 
-_IMAGES = "Images"
 _MOST_SAMPLES_IN_FULL, _MOST_SAMPLES = 3, 50
 
 
@@ -30,20 +29,13 @@ def command(
     device: options.Device = "auto",
     input_shape: options.InputShapes = None,
     take_output: options.TakeOutputs = None,
-    mean: Annotated[
-        str | None, typer.Option(metavar="R,G,B", help="Subtract this; from 0 to 1.", rich_help_panel=_IMAGES)
-    ] = None,
-    std: Annotated[
-        str | None, typer.Option(metavar="R,G,B", help="Then divide by this; from 0 to 1.", rich_help_panel=_IMAGES)
-    ] = None,
-    pixel_range: Annotated[
-        int | None, typer.Option(metavar="1|255", help="Then multiply by this.", rich_help_panel=_IMAGES)
-    ] = None,
-    bgr: Annotated[
-        bool, typer.Option("--bgr", help="Blue first, in --mean and --std too.", rich_help_panel=_IMAGES)
-    ] = False,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    pixel_range: options.PixelRange = None,
+    bgr: options.Bgr = False,
     labels: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Class names: one a line, or JSON.", rich_help_panel=_IMAGES)
+        Path | None,
+        typer.Option(metavar="FILE", help="Class names: one a line, or JSON.", rich_help_panel=options.IMAGES),
     ] = None,
     force: options.Force = False,
     as_json: options.Json = False,

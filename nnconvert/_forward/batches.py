@@ -8,7 +8,7 @@ import numpy as np
 
 from nnconvert._errors import UsageError
 from nnconvert._forward.onnx_model import fits
-from nnconvert._forward.samples import Block, Input, batch_axes, batch_size_of, blocks, lead, without, wrong_shape
+from nnconvert._forward.samples import Block, batch_axes, batch_size_of, lead, without, wrong_shape
 from nnconvert._model.arrays import Array, numpy_dtype, to_array
 from nnconvert._model.graph import Port
 from nnconvert._model.tensor import Tensor
@@ -49,12 +49,12 @@ def batches(source: Iterable[Block], ports: Sequence[Port], size: int) -> Iterat
         yield take()
 
 
-def whole_batches(inputs: Sequence[Input], ports: Sequence[Port]) -> Iterator[list[Array]]:
+def whole_batches(source: Iterable[Block], ports: Sequence[Port]) -> Iterator[list[Array]]:
     """A user's samples one by one; or for a fixed batch in groups of that size, the last one filled up."""
     size = batch_size_of(lead(ports))
     size = size if isinstance(size, int) else 1
     batch = None
-    for batch in batches(blocks(inputs, ports, []), ports, size):
+    for batch in batches(source, ports, size):
         block, arrays = batch.blocks[0], picked(batch.arrays, ports, [n % len(batch.blocks) for n in range(size)])
         if not all(fits(port.axes, array.shape) for port, array in zip(ports, arrays, strict=True)):
             raise UsageError(f"{wrong_shape(block.origin, block.given_shapes, ports)}\n--input-shape may change that.")

@@ -90,7 +90,7 @@ def export_onnx(
     if checkpoint.match is not None:
         raise UsageError("--match picks tensors, and a graph needs all of its own. Use --module for a part.")
     sources = [*checkpoint.contents.files, *filter(None, [reference])]
-    sources += [Path(given) for given in request.calibrate if isinstance(given, str | Path)]
+    sources += request.calibrate.files if request.calibrate else []
     with blaming(checkpoint.path), staged_folder(out.parent, force=force, inputs=sources) as stage:
         if not in_folder:
             stage.path(out.name)  # refuses a name that is taken before any long work
@@ -217,7 +217,10 @@ def _samples(request: OnnxRequest, recorded: "ReferenceRun | None") -> Samples |
         from nnconvert._model.arrays import numpy_dtype
 
         if request.calibrate:
-            yield from whole_batches(request.calibrate, model.sample_ports)
+            ports = model.sample_ports
+            if request.calibrate.images:
+                request.calibrate.images.fit(ports, ports[0].shape if request.inputs else None, False)
+            yield from whole_batches(request.calibrate.blocks(ports, []), ports)
         if recorded:
             check_fit(model.inputs, [x.shape for x in recorded.inputs], "the reference")
             yield [x.astype(numpy_dtype(port.dtype)) for port, x in zip(model.inputs, recorded.inputs, strict=True)]

@@ -14,7 +14,7 @@ from nnconvert._model.tensor import Shape
 
 if TYPE_CHECKING:
     from nnconvert._forward.built_model import ModelOrigin
-    from nnconvert._forward.samples import Input
+    from nnconvert._forward.sample_inputs import Inputs
     from nnconvert._runtime.examples import Examples
     from nnconvert._runtime.runner import Runner
 
@@ -36,7 +36,7 @@ class OnnxRequest:
     keeps_inputs: bool = False  # even those that the taken outputs do not need
     simplify: bool = False
     keep_io_types: bool = False
-    calibrate: "Sequence[Input]" = ()
+    calibrate: "Inputs | None" = None
     metadata: Mapping[str, str] = field(default_factory=dict)
 
 

@@ -24,12 +24,15 @@ if TYPE_CHECKING:
     import torch
 
     from nnconvert._forward.export import OnnxExport
+    from nnconvert._forward.images import Numbers
+    from nnconvert._forward.sample_inputs import Inputs
     from nnconvert._forward.samples import Input
 
 Source: TypeAlias = "Model | Mapping[Any, Any] | torch.nn.Module"
 DTypeChoice: TypeAlias = "FloatName | Literal['int8'] | torch.dtype"
 
 _DTYPES = {"f32": FLOAT32, "f16": FLOAT16, "bf16": BFLOAT16, "f8_e4m3": FLOAT8_E4M3, "f8_e5m2": FLOAT8_E5M2}
+_ONLY_FOR_IMAGES = "--mean, --std, --pixel-range and --bgr prepare images for --calibrate. They do not enter the model."
 _SIZE_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
@@ -94,6 +97,10 @@ def export(
     simplify: bool = False,
     keep_io_types: bool = False,
     calibrate: "Input | Sequence[Input]" = (),
+    mean: "Numbers" = None,
+    std: "Numbers" = None,
+    pixel_range: int | None = None,
+    bgr: bool = False,
     code: PathLike | None = None,
     model: str | None = None,
     args: str | dict[str, Any] | list[Any] | None = None,
@@ -140,6 +147,8 @@ def export(
             raise UsageError(f"--{option} does not apply to --{to}. Leave it out.")
     if metadata and to not in ("onnx", "safetensors"):
         raise UsageError(f"--metadata applies to --onnx and --safetensors, and not to --{to}. Leave it out.")
+    if not samples and (mean is not None or std is not None or pixel_range or bgr):
+        raise UsageError(_ONLY_FOR_IMAGES)
     if tied not in ("all", "first"):
         raise UsageError(f"--tied takes all or first, not {tied!r}.")
     if max_shard_size and to == "npz":
@@ -175,7 +184,7 @@ def export(
             output_names=_parse_output_names(output_names),
             simplify=simplify,
             keep_io_types=keep_io_types,
-            calibrate=samples,
+            calibrate=_calibration(samples, checkpoint, notes, mean, std, pixel_range, bgr) if samples else None,
             metadata=entries,
         )
         supplied = ModelCode(model, args, trust_code, code, method, module=module, kv_cache=kv_cache)
@@ -184,7 +193,7 @@ def export(
         result = export_onnx(
             checkpoint, path, supplied, request, reference=recorded, force=force, progress=progress, in_folder=in_folder
         )
-    return replace(result, notes=[*notes, *result.notes])
+    return replace(result, notes=[*dict.fromkeys(notes), *result.notes])
 
 
 def _open(source: Source, out: PathLike | None, to: str, is_built: bool) -> tuple[Checkpoint, list[str]]:
@@ -199,6 +208,17 @@ def _open(source: Source, out: PathLike | None, to: str, is_built: bool) -> tupl
     if to == "onnx" and not (is_built or is_torch_module(source)):
         raise UsageError("a dict of tensors has no forward pass. Give the nn.Module, or its class as `model`.")
     return checkpoint, [] if to == "onnx" else checkpoint.contents.notes
+
+
+def _calibration(samples: "Sequence[Input]", checkpoint: Checkpoint, notes: list[str], *levels: Any) -> "Inputs":
+    from nnconvert._forward.images import parse_levels
+    from nnconvert._forward.sample_inputs import Inputs
+
+    flags = parse_levels(*levels)
+    inputs = Inputs(samples, checkpoint.contents, flags, notes)
+    if any(flags) and not inputs.images:
+        raise UsageError(_ONLY_FOR_IMAGES)
+    return inputs
 
 
 def _parse_output_names(given: str | Sequence[str]) -> list[str]:

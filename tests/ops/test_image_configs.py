@@ -10,8 +10,8 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 import nnconvert
-from nnconvert._ops.run.images.configs import KNOWN_PROCESSORS, read_recipe
-from nnconvert._ops.run.images.preparation import framed
+from nnconvert._forward.images.configs import KNOWN_PROCESSORS, read_recipe
+from nnconvert._forward.images.preparation import framed
 
 RNG = np.random.default_rng(0)
 IMAGES = [Image.fromarray(RNG.integers(0, 256, (*size, 3), "uint8")) for size in [(37, 58), (91, 30), (45, 45)]]

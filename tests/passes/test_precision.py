@@ -3,6 +3,7 @@ import json
 import numpy as np
 import onnx
 import pytest
+from PIL import Image
 
 import nnconvert
 from nnconvert._forward.passes import editor
@@ -128,3 +129,17 @@ def test_simplify_goes_on_where_onnxslim_fails(monkeypatch):
     changed(simplify=True)
     assert "BatchNormalization" not in operators()
     assert_same(normal(2, 3, 8, 8))
+
+
+def test_images_calibrate_as_their_arrays_do(cli, tmp_path):
+    save_convnet()
+    pixels = np.random.default_rng(0).integers(256, size=(4, 8, 8, 3), dtype="uint8")
+    (tmp_path / "photos").mkdir()
+    for number, picture in enumerate(pixels):
+        Image.fromarray(picture).save(f"photos/{number}.png")
+    flags = ["--dtype", "int8", "--calibrate", "photos", "--mean", 0.5, "--std", 0.25]
+    assert cli("export", "m.onnx", "-o", "photos.onnx", *flags).err.count("images prepared") == 1
+    x = ((pixels / 255 - 0.5) / 0.25).transpose(0, 3, 1, 2).astype("f")
+    changed(dtype="int8", calibrate=x)
+    np.testing.assert_allclose(run_onnx("photos.onnx", x)[0], run_onnx("out.onnx", x)[0], atol=1e-4)
+    assert "do not enter the model" in cli("export", "m.onnx", "-o", "other.onnx", "--mean", 0.5).err

@@ -12,8 +12,11 @@ from nnconvert._formats.open import Model, PathLike, as_checkpoint
 from nnconvert._formats.write.output import names_a_folder, staged_folder
 from nnconvert._forward.batches import batches
 from nnconvert._forward.forward import OnnxRequest
+from nnconvert._forward.images import Numbers, parse_levels
+from nnconvert._forward.images.files import SUFFIXES
 from nnconvert._forward.model_code import ModelCode
 from nnconvert._forward.resolve import resolve
+from nnconvert._forward.sample_inputs import Inputs
 from nnconvert._forward.samples import Input
 from nnconvert._model.arrays import Array
 from nnconvert._model.brief import brief
@@ -21,12 +24,10 @@ from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.choices import Device
 from nnconvert._model.inputs import TypedNames, TypedShapes, parse_inputs, parse_names, shapes_in
 from nnconvert._ops.run.classes import Classes, TopClass
-from nnconvert._ops.run.images import Numbers, parse_levels
-from nnconvert._ops.run.images.files import SUFFIXES
-from nnconvert._ops.run.images.pictures import Pictures
-from nnconvert._ops.run.inputs import Inputs
+from nnconvert._ops.run.input_rank import runner_for_inputs
 from nnconvert._ops.run.labels import find_labels
 from nnconvert._ops.run.outputs import FileForEachSample, OneFile, joined
+from nnconvert._ops.run.pictures import Pictures
 from nnconvert._ops.run.runner import BatchRunner
 from nnconvert._ops.run.sample_axis import Output
 from nnconvert._ops.run.summary import OutputSummary, Tally
@@ -112,7 +113,7 @@ def run(
                 checkpoint, ModelCode(model, args, trust_code, code, method), "run {} INPUT", typed, progress
             )
             load = partial(BatchRunner, forward, OnnxRequest(typed, take_outputs=taken), device, cleanup)
-            runner = given.runner(load, shapes_in(typed), batch_size)
+            runner = runner_for_inputs(given, load, shapes_in(typed), batch_size)
         ports = runner.ports
         total = given.count(ports)
         if not total:

@@ -2,13 +2,30 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 
 from nnconvert._errors import UnsupportedError, UsageError
-from nnconvert._forward.samples import takes
+from nnconvert._forward.sample_inputs import Inputs
+from nnconvert._forward.samples import stored_tensors, takes
 from nnconvert._model.tensor import Shape
 from nnconvert._ops.run.runner import BatchRunner
 
 Load = Callable[[Sequence[Shape] | None], BatchRunner]
+
+
+def runner_for_inputs(inputs: Inputs, load: Load, typed: list[Shape] | None, batch_size: int) -> BatchRunner:
+    """The model at the shapes that were typed, or that suit the first input. Images are then made to fit it."""
+    first = inputs.all[0]
+    if typed:
+        runner = load(typed)
+    elif inputs.images and isinstance(first, Path) and inputs.is_image(first):
+        runner = runner_for_images(load, partial(inputs.images.shape_of, first))
+    else:
+        runner = runner_for(load, [tensor.shape for tensor in (stored_tensors(first) or {}).values()], batch_size)
+    if inputs.images:
+        inputs.images.fit(runner.ports, typed[0] if typed else None, runner.can_export_again)
+    return runner
 
 
 def runner_for(load: Load, given: Sequence[Shape], batch_size: int) -> BatchRunner:

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError, blaming
 from nnconvert._formats.open import PathLike
+from nnconvert._forward.images.configs import beside
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.source import Source
-from nnconvert._ops.run.images.configs import beside
 
 _JSON_START = re.compile(r'\s*[\[{]\s*["\[]')
 _LABEL_TITLE = re.compile(r"((display|class|label)[ _]?)?(name|label|class|category)\s*", re.IGNORECASE)

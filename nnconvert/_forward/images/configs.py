@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from nnconvert._errors import UsageError, blaming
 from nnconvert._formats.folder_facts import read_json
+from nnconvert._forward.images.preparation import FILTERS, Framing, Levels, Size
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.source import Source
-from nnconvert._ops.run.images.preparation import FILTERS, Framing, Levels, Size
 
 Config = dict[str, Any]
 # The image processors that do nothing but the steps here; a test holds each to that.

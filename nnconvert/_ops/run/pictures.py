@@ -9,9 +9,9 @@ import numpy as np
 from nnconvert._errors import UsageError
 from nnconvert._formats.write.output import Stage
 from nnconvert._forward.batches import Batch
+from nnconvert._forward.images import CHANNELS, Images, LevelFlags
+from nnconvert._forward.images.preparation import Levels
 from nnconvert._model.arrays import Array, to_array
-from nnconvert._ops.run.images import CHANNELS, Images, LevelFlags
-from nnconvert._ops.run.images.preparation import Levels
 from nnconvert._ops.run.outputs import sample_of
 from nnconvert._ops.run.sample_axis import Output
 from nnconvert._wording import shape_text

@@ -10,15 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from nnconvert._errors import UsageError, blaming
+from nnconvert._forward.images.configs import read_recipe
+from nnconvert._forward.images.files import decoded
+from nnconvert._forward.images.preparation import Framing, Levels, Size, framed
 from nnconvert._forward.onnx_model import axes_text
 from nnconvert._forward.samples import Block
 from nnconvert._model.arrays import Array, from_array
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.graph import Port
 from nnconvert._model.tensor import Shape
-from nnconvert._ops.run.images.configs import read_recipe
-from nnconvert._ops.run.images.files import decoded
-from nnconvert._ops.run.images.preparation import Framing, Levels, Size, framed
 
 Numbers = str | float | Sequence[float] | None
 CHANNELS = (1, 3, 4)
