@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from nnconvert._errors import MismatchError
-from nnconvert._forward.closeness import HALF, Agreement, NoProofError, Tolerance, beyond, has_nan, nudged, worst
+from nnconvert._forward.closeness import Agreement, NoProofError, Tolerance, beyond, has_nan, nudged, worst
 from nnconvert._forward.ort_sessions import OrtSessions
 from nnconvert._forward.ranked_rows import in_order_of
 from nnconvert._forward.trials import Trial
@@ -15,7 +15,6 @@ from nnconvert._runtime.trace import RoundedSampling, Trace, trace
 from nnconvert._wording import shape_text
 
 # Past this share of their scale, outputs are no longer the model's, however sound each layer is.
-_LARGEST_HALF_ERROR = 0.1
 
 
 def compare_layers(sessions: OrtSessions, model: Call, trial: Trial, tolerance: Tolerance) -> Agreement:
@@ -39,7 +38,7 @@ def compare_layers(sessions: OrtSessions, model: Call, trial: Trial, tolerance: 
         shapes = " and ".join(shape_text(array.shape) for array in inputs)
         raise MismatchError(
             f"the export differs from PyTorch: {fault}, for the input {shapes}.\n"
-            f"No file was written. {_advice(model, inputs, wanted, tolerance)}"
+            f"No file was written. {_advice(model, inputs, wanted)}"
         )
     return Agreement(len(wanted.layers), worst(outputs, wanted.outputs).relative)
 
@@ -63,7 +62,7 @@ def _wrong_steps(model: Call, inputs: Sequence[Array], found: Trace, tolerance: 
         if has_nan(wanted):
             return
         module = modules[name if name in modules else name.partition("#")[0]]
-        floor = tolerance.floor if tolerance is HALF or not list(module.parameters()) else 0
+        floor = tolerance.floor if not list(module.parameters()) else 0
         nearby = [other.layers.get(name, wanted) for other in moved]
         for _, gap in beyond(found.layers[name], wanted, nearby, tolerance.layer, floor):
             yield f"{f'layer {name}' if name else 'the model'} ({type(module).__name__}) {gap}"
@@ -79,10 +78,6 @@ def _wrong_outputs(
     """Every step is sound by now, so the unfused outputs show how far rounding carries."""
     for number, gap in beyond(found, wanted, [unfused], tolerance.output, tolerance.floor):
         yield f"output{number} {gap}"
-    if tolerance is HALF:
-        for number, gap in beyond(found, wanted, [], _LARGEST_HALF_ERROR, tolerance.step):
-            if found[number].dtype.kind == "f":  # one rounding may flip an argmax
-                yield f"output{number} {gap}"
 
 
 def _first_nan(wanted: Trace) -> str | None:
@@ -92,9 +87,7 @@ def _first_nan(wanted: Trace) -> str | None:
     return "the output" if has_nan(wanted.outputs) else None
 
 
-def _advice(model: Call, inputs: Sequence[Array], wanted: Trace, tolerance: Tolerance) -> str:
+def _advice(model: Call, inputs: Sequence[Array], wanted: Trace) -> str:
     if not has_nan(wanted.outputs) and worst(trace(model, inputs, (), {}).outputs, wanted.outputs).absolute:
         return "The model gives other results on each run, even in evaluation mode. If it should, add --no-verify."
-    if tolerance is HALF:
-        return "float16 may be too narrow for this model: leave out --dtype."
     return "Try another --opset, and please report this."

@@ -9,7 +9,6 @@ import numpy as np
 
 from nnconvert._errors import MismatchError, UnsupportedError
 from nnconvert._forward.closeness import (
-    HALF,
     SINGLE,
     Agreement,
     NoProofError,
@@ -34,14 +33,12 @@ _OTHER_SEEDS = (2, 3, 4, 5)  # a few, since two labels may be drawn alike
 ADVICE = "Try another --input-shape or --opset. With --no-verify, export writes it untried."
 
 
-def verify(
-    model: OnnxModel, path: Path, against: Callable[[], Runner | None], device: str = "cpu", is_half: bool = False
-) -> OnnxModel:
+def verify(model: OnnxModel, path: Path, against: Callable[[], Runner | None], device: str = "cpu") -> OnnxModel:
     """The model that lies at `path`, with its proof and with notes on what could not be compared.
 
     Raises MismatchError if it is wrong. `against` is called while onnxruntime loads and runs the file.
     """
-    notes, tolerance = list(model.notes), HALF if is_half else SINGLE
+    notes, tolerance = list(model.notes), SINGLE
     try:
         with ThreadPoolExecutor(1) as background:
             loading = background.submit(OrtSessions, path, model, device)

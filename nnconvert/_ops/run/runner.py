@@ -125,8 +125,7 @@ class BatchRunner:
             self.session = Session(path, self._device)
             if self.session.may_fall_back:
                 self._cleanup.push(file.pop_all())
-        # Only a graph built from the stored layers knows which indices each input takes.
-        self.ports = [port if model.graph else port._replace(index_range=None) for port in model.inputs]
+        self.ports = model.sample_ports
         if not self.ports:
             raise UnsupportedError("the model takes no input, so there is nothing to run it on.")
         self._outputs, self._counts = model.outputs, counts_findings(model)
