@@ -55,6 +55,10 @@ class _Options(TypedDict, total=False):
     simplify: bool
     keep_io_types: bool
     calibrate: "Input | Sequence[Input]"
+    mean: "Numbers"
+    std: "Numbers"
+    pixel_range: int | None
+    bgr: bool
     code: PathLike | None
     model: str | None
     args: str | dict[str, Any] | list[Any] | None

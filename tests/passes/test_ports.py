@@ -56,7 +56,7 @@ def test_outputs_come_in_the_order_typed_under_their_new_names():
         ({"output_names": "a,c"}, "one name"),
         ({"dynamic": "5"}, "axis 5"),
         ({"keep_io_types": True}, "--dtype f16"),
-        ({"calibrate": "x.npy"}, "--dtype int8"),
+        ({"calibrate": normal(1, 4)}, "--dtype int8"),
     ],
 )
 def test_flags_that_do_not_fit(flags, message):
