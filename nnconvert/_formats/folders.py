@@ -18,6 +18,7 @@ from nnconvert._wording import listing
 
 ReadEntry = Callable[[Source], Contents]
 MODEL_SUFFIXES = tuple(suffix for row in FORMATS for suffix in row.suffixes)
+_OFTEN_DATA = (".h5", ".hdf5")  # beside another model file, these are a data set or a second copy of it
 # What trainers and tokenizers save beside a model, under the same extensions.
 TRAINING_FILE = re.compile(
     r"training_args\.bin|(.*\.)?(optimizer|scheduler|scaler|rng_state|random_states|pytorch_variables)(_\d+)?\.(?!json)\w+"
@@ -127,6 +128,7 @@ def model_files(files: Iterable[Path]) -> list[Path]:
     names = {path: path.name.lower().removesuffix(".gz") for path in files}
     all_names = set(names.values())
     found = [path for path, name in names.items() if _is_model_name(name) and not _is_later_part(name, all_names)]
+    found = [path for path in found if path.suffix.lower() not in _OFTEN_DATA] or found
     if any(is_index(names[path]) for path in found):
         return [path for path in found if "-of-" not in names[path]]
     return found

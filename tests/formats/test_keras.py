@@ -121,6 +121,13 @@ def test_either_half_finds_the_other_or_is_told(tmp_path, cli):
     assert "several files beside it fit" in nnconvert.open(weights).contents.notes[0]
 
 
+def test_an_h5_in_a_folder_gives_way_to_another_model_file(tmp_path):
+    shutil.copy(NESTED.file, tmp_path / "data.h5")
+    assert nnconvert.open(tmp_path).format == "keras-h5"
+    shutil.copy(FIXTURES / "demo" / "model.pth", tmp_path / "net.pth")
+    assert nnconvert.open(tmp_path).format == "pytorch-zip"
+
+
 def test_a_zip_may_be_deflated_unpacked_or_written_on_windows(tmp_path):
     with zipfile.ZipFile(ZIP.file) as archive:
         archive.extractall(tmp_path / "model")
