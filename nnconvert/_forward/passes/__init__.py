@@ -131,7 +131,8 @@ def _stored_bytes(model: OnnxModel) -> int:
 def _with_ports(model: OnnxModel, forward: Forward, request: OnnxRequest, passes: list[str]) -> OnnxModel:
     """With the names and dtypes that were typed."""
     typed = _typed(model, request)
-    if any(spec.dtype not in (None, port.dtype) for spec, port in zip(typed, model.inputs, strict=False)):
+    are_all = len(typed) == len(model.inputs)  # a route that takes fewer has given them their dtypes itself
+    if are_all and any(spec.dtype not in (None, port.dtype) for spec, port in zip(typed, model.inputs, strict=True)):
         from nnconvert._forward.passes.ports import with_input_dtypes
 
         model = with_input_dtypes(model, [spec.dtype for spec in typed])
