@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperOption
 from typer.models import TyperPath
 
 from nnconvert import __version__
+from nnconvert._cli.help_panels import panels_by_flag
 from nnconvert._cli.terminal import print_error, print_notes
 from nnconvert._errors import MismatchError, NnconvertError, OutputWarning
 from nnconvert._model.address import as_path
@@ -54,7 +55,10 @@ class _PathOrAddress(TyperPath):
 class _Command(TyperCommand):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
+        panels = panels_by_flag(self.name)
         for parameter in self.params:
+            if isinstance(parameter, TyperOption):
+                parameter.rich_help_panel = panels.get(parameter.opts[0], parameter.rich_help_panel)
             if isinstance(parameter.type, TyperPath):
                 parameter.type = _PathOrAddress()
 
