@@ -1,7 +1,6 @@
 """The refusal for a forward pass that the file does not determine: what is missing, and what to type."""
 
 import json
-import shlex
 from collections.abc import Iterator
 
 from nnconvert._errors import UnsupportedError
@@ -11,7 +10,7 @@ from nnconvert._frontends.lower import exportable_parts
 from nnconvert._layers.errors import NeedsCodeError
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.module import join
-from nnconvert._wording import listing
+from nnconvert._wording import args_flag, listing, quoted
 
 
 def is_loadable_by_torch(checkpoint: Checkpoint) -> bool:
@@ -28,12 +27,12 @@ def needs_code_error(checkpoint: Checkpoint, error: NeedsCodeError, usage: str) 
 def command_for(checkpoint: Checkpoint, usage: str) -> str:
     """The start of a command for the same weights."""
     whole = _for_the_whole(checkpoint, usage)
-    return f"{whole} --module {shlex.quote(checkpoint.part)}" if checkpoint.part else whole
+    return f"{whole} --module {quoted(checkpoint.part)}" if checkpoint.part else whole
 
 
 def _for_the_whole(checkpoint: Checkpoint, usage: str) -> str:
     key = ["--key", checkpoint.key] if checkpoint.key and checkpoint.others else []
-    return " ".join(["nnconvert", usage.format(shlex.quote(str(checkpoint.path))), *map(shlex.quote, key)])
+    return " ".join(["nnconvert", usage.format(quoted(checkpoint.path)), *map(quoted, key)])
 
 
 def _with_code(checkpoint: Checkpoint, error: NeedsCodeError, command: str) -> Iterator[str]:
@@ -48,13 +47,13 @@ def _with_code(checkpoint: Checkpoint, error: NeedsCodeError, command: str) -> I
     is_pickled = is_loadable_by_torch(checkpoint)
     if nearby := nearby_class(checkpoint):
         yield f"Its names fit {nearby.name}. If you trust that code, let nnconvert build the model from it:"
-        yield f"  {command} --code {shlex.quote(nearby.folder)}"
+        yield f"  {command} --code {quoted(nearby.folder)}"
     if loader := _transformers_flags(checkpoint):
         yield "If transformers is installed, let it build the model from this folder:"
         yield f"  {command} {loader}"
     elif not architecture:
         yield "Name the PyTorch class or function that builds the model:"
-        yield f"  {command} --model {_class_spec(checkpoint)} --args '{{}}'"
+        yield f"  {command} --model {_class_spec(checkpoint)} {args_flag({})}"
         if not nearby:
             yield "Or give its project's folder with --code, and nnconvert looks for the class and its arguments."
     if is_pickled and not error.class_name.startswith("__main__."):
@@ -69,14 +68,14 @@ def _class_spec(checkpoint: Checkpoint) -> str:
         return "FILE.py:Net"
     module = top.class_name.rpartition(".")[0]
     is_importable = all(step.isidentifier() and step != "__main__" for step in module.split("."))
-    return shlex.quote(f"{module if is_importable else 'FILE.py'}:{top.type}")
+    return quoted(f"{module if is_importable else 'FILE.py'}:{top.type}")
 
 
 def _transformers_flags(checkpoint: Checkpoint) -> str | None:
     match checkpoint.contents.metadata.get("config"):
         case {"architectures": [str(name), *_]} if name.isidentifier():
             folder = json.dumps([str(checkpoint.contents.files[0].parent)])
-            return f"--model transformers:{name}.from_pretrained --args {shlex.quote(folder)}"
+            return f"--model transformers:{name}.from_pretrained --args {quoted(folder)}"
     return None
 
 
@@ -100,4 +99,4 @@ def _parts(checkpoint: Checkpoint, command: str) -> Iterator[str]:
     }
     if parts := sorted(filter(sizes.get, sizes), key=sizes.__getitem__, reverse=True):
         yield f"Parts that need no code: {listing(parts)}. For example:"
-        yield f"  {command} --module {shlex.quote(parts[0])}"
+        yield f"  {command} --module {quoted(parts[0])}"
