@@ -38,7 +38,7 @@ def finish(capture: Capture, inputs: Sequence[Port], outputs: Mapping[str, Axes]
     for node in graph:
         if node.attributes.get_int("ceil_mode"):
             _drop_outside_windows(node)
-    _name_ports(graph, [port.name for port in inputs], outputs)
+    _name_ports(graph, [port.name for port in inputs], outputs, capture.has_no_counts)
     computed = {value for node in graph for value in node.outputs}
     layers = {name: tuple(str(v.name) for v in taps[name]) for name in capture.taps if computed.issuperset(taps[name])}
     return Exported(onnx_ir.serde.serialize_model(model), layers)
@@ -79,7 +79,7 @@ def _name_axes(graph: onnx_ir.Graph, inputs: Sequence[Port]) -> None:
             value.shape = onnx_ir.Shape([a if isinstance(a, int) else ours.get(str(a)) for a in value.shape])
 
 
-def _name_ports(graph: onnx_ir.Graph, inputs: Sequence[str], outputs: Mapping[str, Axes]) -> None:
+def _name_ports(graph: onnx_ir.Graph, inputs: Sequence[str], outputs: Mapping[str, Axes], has_no_counts: bool) -> None:
     for position, value in enumerate(graph.outputs):
         if value.producer() is None or value in graph.outputs[:position]:  # it has a name already
             graph.append(copy := onnx_ir.node("Identity", [value]))
@@ -95,4 +95,4 @@ def _name_ports(graph: onnx_ir.Graph, inputs: Sequence[str], outputs: Mapping[st
         stated = value.shape if value.shape is not None and len(value.shape) == len(seen) else [None] * len(seen)
         # A size that never changed may still follow from the values, as the number of boxes does.
         axes = [None if isinstance(axis, int) and axis != own else axis for axis, own in zip(seen, stated, strict=True)]
-        value.shape = onnx_ir.Shape(axes)
+        value.shape = onnx_ir.Shape(seen if has_no_counts else axes)

@@ -26,6 +26,7 @@ class Capture(NamedTuple):
     model: onnx_ir.Model
     taps: dict[str, int]  # how many of the last outputs belong to each layer
     bounds: dict[Place, tuple[int, int | None]]  # the sizes for which it vouches, where it says
+    has_no_counts: bool = False  # it is known that no size follows from values, as the number of boxes does
 
 
 Exporter = Callable[[Call, Sequence[torch.Tensor], Sequence[Place], int], Capture]

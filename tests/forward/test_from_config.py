@@ -48,6 +48,7 @@ def test_the_flags_for_ports_apply_and_the_tokenizer_decides_on_token_types():
     flags = {"input_shapes": ["ids=2,10:int32"], "dynamic": "batch", "take_output": "embeddings", "output_names": "e"}
     nnconvert.export("m", "m.onnx", **flags)
     graph, text = Graph("m.onnx"), padded_text(3, 10)
+    assert graph.outputs == {"e": ["batch", 10, 8]}
     assert graph.inputs["ids"] == ["batch", 10] and "token_type_ids" not in graph.inputs
     assert gap(graph(ids=text["input_ids"].int(), **text)["e"], model.embeddings(text["input_ids"])) < CLOSE
 

@@ -29,6 +29,7 @@ from nnconvert._runtime.torch_export import (
 # What all of transformers' models share. It asks whether a length is 0 or 1, or equals another, which is verified.
 # While it is traced it reads no mask.
 _SHARED_CODE = ("masking_utils.py", "sdpa_attention.py", "cache_utils.py")
+_COUNTING = ("NonZero", "NonMaxSuppression", "Unique", "Compress", "Loop", "If")
 _MASKS = "transformers.masking_utils"
 
 
@@ -69,7 +70,7 @@ def _by_tracing(
             f"torch cannot export the model, which decides by a tensor in Python ({reads[0]}). "
             "Try a part of it, with --take-output."
         )
-    return Capture(model, taps, {})
+    return Capture(model, taps, {}, not any(node.op_type in _COUNTING for node in model.graph))
 
 
 class _ByKeyword(nn.Module):
