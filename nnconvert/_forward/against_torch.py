@@ -1,6 +1,7 @@
 """Holds what onnxruntime computed against PyTorch, layer by layer."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -29,7 +30,8 @@ def compare_layers(sessions: OrtSessions, model: Call, trial: Trial, tolerance: 
     unfused = Trace({name: found.layers[name] for name in wanted.layers}, plain)
     pairs = [(unfused.outputs, wanted.outputs), *((unfused.layers[name], x) for name, x in wanted.layers.items())]
     has_drifted = any(worst(*pair).relative > tolerance.layer for pair in pairs)
-    fault = next(_wrong_steps(model, inputs, unfused, tolerance), None) if has_drifted else None
+    steps = chain(_wrong_shapes(unfused, wanted), _wrong_steps(model, inputs, unfused, tolerance))
+    fault = next(steps, None) if has_drifted else None
     if fault is None:
         if place := _first_nan(wanted):
             raise NoProofError(f"PyTorch itself gives NaN from {place} on.")
@@ -41,6 +43,13 @@ def compare_layers(sessions: OrtSessions, model: Call, trial: Trial, tolerance: 
             f"No file was written. {_advice(model, inputs, wanted)}"
         )
     return Agreement(len(wanted.layers), worst(outputs, wanted.outputs).relative)
+
+
+def _wrong_shapes(found: Trace, wanted: Trace) -> Iterator[str]:
+    """PyTorch could not even go on from such a layer."""
+    for name, arrays in wanted.layers.items():
+        if [x.shape for x in found.layers[name]] != [x.shape for x in arrays]:
+            yield f"layer {name} {worst(found.layers[name], arrays)}"
 
 
 def _wrong_steps(model: Call, inputs: Sequence[Array], found: Trace, tolerance: Tolerance) -> Iterator[str]:

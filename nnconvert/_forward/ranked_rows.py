@@ -12,7 +12,7 @@ _MOST_ROWS, _MOST_COLUMNS, _FURTHEST_MOVE = 5000, 64, 8
 
 def in_order_of(wanted: Sequence[Array], found: Sequence[Array], ports: Sequence[Port]) -> list[Array]:
     """`found`, with each row moved to the nearby place of its like in `wanted`, provided that both are ranked."""
-    listed = [position for position, port in enumerate(ports) if port.axes[:1] == (None,)]
+    listed = [position for position, port in enumerate(ports) if port.axes[:1] == (None,) and found[position].ndim]
     if [x.shape for x in found] != [x.shape for x in wanted] or len({found[n].shape[:1] for n in listed}) != 1:
         return list(found)
     count = len(found[listed[0]])

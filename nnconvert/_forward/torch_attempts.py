@@ -159,4 +159,7 @@ class _Search:
         runner = None if self._behaviour.is_random else torch_runner(self._examples.call)
         model = replace(model, trial_shapes=trials)
         with temporary_file(model) as path:
-            return verify(model, path, lambda: runner, self._request.device)
+            model = verify(model, path, lambda: runner, self._request.device)
+        if model.proof and len(model.proof.input_shapes) < len(trials):
+            raise UnsupportedError("it could not be compared with PyTorch at another size.")
+        return model

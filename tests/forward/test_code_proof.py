@@ -9,8 +9,11 @@ import pytest
 import torch
 from torch import nn
 
+from nnconvert._forward.against_torch import _wrong_shapes
+from nnconvert._forward.closeness import gap
 from nnconvert._runtime.call import flatten
 from nnconvert._runtime.session import Session
+from nnconvert._runtime.trace import Trace
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SOURCE = """
@@ -235,6 +238,9 @@ def test_another_method_is_exported(export):
 
 
 def test_a_mask_value_does_not_hide_an_error():
-    from nnconvert._forward.closeness import gap
-
     assert gap(np.array([-1e9, 1.5], "float32"), np.array([-1e9, 1], "float32")).relative == 0.5
+
+
+def test_a_layer_of_the_wrong_shape_is_a_fault_although_pytorch_cannot_go_on_from_it():
+    found, wanted = (Trace({"pool": [np.ones((1, size))]}, []) for size in (4, 2))
+    assert list(_wrong_shapes(found, wanted)) == ["layer pool has the shape [1, 4] in place of [1, 2]"]

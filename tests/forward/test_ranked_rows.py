@@ -16,6 +16,10 @@ def test_rows_with_tied_scores_may_change_places():
     assert (in_order_of([BOXES, SCORES], [BOXES[SWAP], SCORES], ports(None))[0] == BOXES).all()
 
 
+def test_an_output_that_squeeze_left_without_axes_is_no_list():
+    assert in_order_of([np.array(1.0)], [np.array(2.0)], ports(None)[1:]) == [2]
+
+
 def test_samples_of_a_batch_may_not():
     assert (in_order_of([BOXES, SCORES], [BOXES[SWAP], SCORES], ports("batch"))[0] == BOXES[SWAP]).all()
 
