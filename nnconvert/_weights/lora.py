@@ -22,6 +22,11 @@ from nnconvert._wording import listing, shape_text
 _BLOCK_VALUES = 1 << 17  # the rows and their change stay in the processor's cache
 _KOHYA_PART = re.compile(r"^(?:lora_(?:unet|te[0-9]?|transformer)|lycoris)_")
 # transformers renames these as it loads them, and an adapter has the new names.
+_MULTIMODAL = {
+    r"^language_model\.lm_head": "lm_head",
+    r"^language_model\.(?:model\.)?|^model\.(?=layers|embed_tokens|norm)": "model.language_model.",
+    r"^(?=vision_tower|multi_modal_projector|visual)": "model.",
+}
 _LOADED_AS = (
     {
         r"encoder\.layer\.": "layers.",
@@ -31,8 +36,9 @@ _LOADED_AS = (
         r"output\.dense": "mlp.fc2",
     },
     {r"attention\.attention\.([qkv])(?:uery|ey|alue)": r"attention.\1_proj", r"output\.dense": "o_proj"},
-    {r"^language_model\.lm_head|^embed_out": "lm_head", r"^language_model\.(?:model\.)?": "model.language_model."},
-    {r"^model\.(?=layers|embed_tokens|norm)": "model.language_model."},
+    {r"^embed_out\.": "lm_head."},
+    _MULTIMODAL,
+    _MULTIMODAL | {r"\.vision_model\.": "."},
 )
 _EMBEDDING = re.compile(r"(?:^|\.)(?:embed_tokens|wte|word_embeddings|shared)\.weight$")
 _LANGUAGE_MODEL = re.compile(r"CausalLM|LMHead|MaskedLM|ConditionalGeneration")

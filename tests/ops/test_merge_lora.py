@@ -33,6 +33,13 @@ def vit():
     return hf.ViTForImageClassification(hf.ViTConfig(**sizes, num_attention_heads=2))
 
 
+def llava():
+    sizes = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision = {"model_type": "clip_vision_model", "image_size": 4, "patch_size": 2}
+    text = {"model_type": "llama", "vocab_size": 20}
+    return hf.LlavaForConditionalGeneration(hf.LlavaConfig(vision_config=vision | sizes, text_config=text | sizes))
+
+
 def layers():
     convolutions = {"c1": nn.Conv1d(4, 6, 3), "c2": nn.Conv2d(4, 4, (3, 2)), "c3": nn.Conv3d(2, 4, 2)}
     others = {"point": nn.Conv2d(4, 6, 1), "table": nn.Embedding(6, 6), "fc": nn.Linear(6, 6)}
@@ -67,6 +74,7 @@ PATTERNS = {
         (gpt2, {"target_modules": ["c_attn", "c_proj"], "bias": "all"}),
         (gpt2, {"target_modules": r".*attn\.c_proj", "fan_in_fan_out": True, "use_dora": True}),
         (vit, {"target_modules": "all-linear", "exclude_modules": ["classifier"], "modules_to_save": ["classifier"]}),
+        (llava, {"target_modules": ["q_proj", "linear_1"]}),
         (layers, {"target_modules": [*EVERY_KIND, "attention"]}),
         (layers, {"target_modules": EVERY_KIND, "use_dora": True}),
         (layers, {"target_modules": ["c2", "fc"], "lora_bias": True}),
