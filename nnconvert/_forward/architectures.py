@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nnconvert._model.brief import brief
+from nnconvert._model.old_names import current_names
 from nnconvert._model.tensor import Shape, Tensor
 from nnconvert._wording import args_flag
 
@@ -45,7 +46,8 @@ class Architecture:
 
 def match_architecture(tensors: Mapping[str, Tensor]) -> Architecture | None:
     """Tensors cannot show strides or activations, so a match is a likely class, not a proven one."""
-    stored = {name: tensor.shape for name, tensor in tensors.items() if not name.endswith("num_batches_tracked")}
+    names = current_names([name for name in tensors if not name.endswith("num_batches_tracked")])
+    stored = {name: tensors[old].shape for old, name in names.items()}
 
     @cache
     def measured(anchor: str, heads: tuple[str, ...]) -> tuple[int, int] | None:

@@ -15,6 +15,7 @@ from nnconvert._errors import UsageError
 from nnconvert._model.cast import dequantized
 from nnconvert._model.module import RUNNING_STATISTICS, Module, join
 from nnconvert._model.names import without_wrappers
+from nnconvert._model.old_names import current_names
 from nnconvert._model.placement import COUNTER, is_spare, place_tensors
 from nnconvert._model.tensor import Tensor
 from nnconvert._runtime.foreign_code import guarded
@@ -31,6 +32,8 @@ def load_weights(
     """Every place must find its tensor, and every learnt layer of the file its place. Returns notes."""
     state = model.state_dict(keep_vars=True)  # it also carries the version marks that loading hooks ask for
     places = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
+    if any(type(module).__module__ == "torchvision.ops.feature_pyramid_network" for module in model.modules()):
+        tensors = {new: tensors[old] for old, new in current_names(tensors).items()}
     placement = place_tensors(tensors, {name: tuple(place.shape) for name, place in _sized(places).items()}, places)
     found = {new: tensors[old] for old, new in placement.names.items() if new in places}
     unused = {new: tensors[old] for old, new in placement.names.items() if new not in places}

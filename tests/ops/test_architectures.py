@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import nnconvert
 from nnconvert._forward.architectures import match_architecture
 from nnconvert._model.dtype import FLOAT32
 from nnconvert._model.tensor import Tensor
+from nnconvert._runtime.load_weights import load_weights
 from tests.generate.architecture_table import weightless
 
 
@@ -56,6 +58,26 @@ def test_counters_may_be_absent_but_no_shape_may_differ():
 def test_timm_models_detectors_and_segmenters_are_found(model, args):
     found = match_architecture(tensors(model, "model.", **args))
     assert (found.model, found.args) == (model, args)
+
+
+@pytest.mark.parametrize("name", ["maskrcnn_resnet50_fpn", "retinanet_resnet50_fpn", "fcos_resnet50_fpn"])
+def test_a_detector_is_found_and_loaded_under_the_names_of_old_releases(name, tmp_path):
+    def old(key):
+        key = re.sub(r"(_blocks\.\d|rpn\.head\.conv)(\.0)+\.", r"\1.", key)
+        key = re.sub(r"mask_head\.(\d)\.0", lambda found: f"mask_head.mask_fcn{int(found[1]) + 1}", key)
+        return re.sub(r"_head\.conv\.(\d)\.0", lambda found: f"_head.conv.{2 * int(found[1])}", key)
+
+    model = weightless(f"torchvision.models.detection:{name}", weights_backbone=None)
+    own = model.state_dict()
+    state = {old(key): torch.tensor(float(n)).expand(x.shape) for n, (key, x) in enumerate(own.items())}
+    assert state.keys() != own.keys()
+    torch.save(state, tmp_path / "old.pth")
+    stored = nnconvert.open(tmp_path / "old.pth").tensors
+    assert match_architecture(stored).model.endswith(name)
+    load_weights(model.to_empty(device="cpu"), stored)
+    ours = [x.flatten()[0].item() for x in model.parameters()]
+    model.load_state_dict(state)  # torchvision's own renaming
+    assert ours == [x.flatten()[0].item() for x in model.parameters()]
 
 
 def test_lookalikes_are_listed():
