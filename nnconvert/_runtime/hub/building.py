@@ -13,8 +13,9 @@ from nnconvert._errors import UnsupportedError
 from nnconvert._model.tensor import Tensor
 from nnconvert._runtime.foreign_code import guarded
 from nnconvert._runtime.quiet import quiet
+from nnconvert._wording import quoted
 
-INSTALL = "Install it with: pip install 'nnconvert[hub]'"
+INSTALL = f"Install it with: pip install {quoted('nnconvert[hub]')}"
 _MOST_MODULES = 200_000
 # An embedding is made up to four times before it is tied, and a missing head deserves a better message than this.
 _MOST_COPIES, _SPARE_PARAMETERS = 5, 200_000_000
