@@ -19,6 +19,10 @@ class UnreadableError(NnconvertError):
     """A file is missing, damaged, past a limit, or not a model."""
 
 
+class LimitError(UnreadableError):
+    """A file, which may be sound, asks for more than one of `_limits` allows."""
+
+
 class UnsupportedError(NnconvertError):
     """The file is sound, but what was asked cannot be done with it beyond doubt."""
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from nnconvert._errors import UnreadableError
+from nnconvert._errors import LimitError
 
 
 class Limit(NamedTuple):
@@ -11,16 +11,14 @@ class Limit(NamedTuple):
 
     def check(self, found: int) -> None:
         if found > self.most:
-            raise UnreadableError(
-                f"too many {self.what}: more than the limit of {self.most:,}. "
-                "No real model needs that, so the file is probably damaged or hostile."
-            )
+            raise LimitError(f"too many {self.what}: more than nnconvert's limit of {self.most:,}.")
 
 
 # A 400-layer nngraph nests 2,000 deep. Parsers keep their own stack, so Python's is no bound.
 NESTING = Limit(20_000, "levels of nesting")
 # Module trees and keys are walked by recursion, and real ones stay below 30 levels.
 TREE_DEPTH = Limit(100, "levels of nested modules or containers")
+# A PyTorch file gets more for each storage that it holds, up to TENSORS of them.
 RECORDS = Limit(5_000_000, "stored objects")
 TENSORS = Limit(1_000_000, "tensors")
 # A few shared references can spell 2**60 paths.
@@ -35,7 +33,9 @@ GRAPH_TEXT_BYTES = Limit(10_000_000, "bytes in a prototxt or cfg")
 EXPANDED_BYTES = Limit(16 << 30, "bytes declared by tensors beyond those that they store")
 # Structure is inflated into memory; tensor data is streamed and needs no such limit.
 INFLATED_BYTES = Limit(512 << 20, "bytes of inflated structure")
-# A whole file in gzip or zip may inflate past that, to disk, while it compresses no better than weights can.
+# A whole file in gzip or zip inflates to disk. Zeros and pruned weights compress a thousandfold.
+UNPACKED_BYTES = Limit(4 << 30, "bytes unpacked from an archive that is past the next limit")
+# Trained weights compress far less, so they may be of any size.
 INFLATION = Limit(100, "inflated bytes for each compressed byte")
 TAR_MEMBERS = Limit(50_000, "files in a tar archive")
 REMOTE_FILES = Limit(10_000, "files under one address, or in one remote folder")

@@ -1,5 +1,6 @@
 """The module tree as rows: repeated blocks folded, and no deeper than a screen can show."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -21,6 +22,7 @@ _SIZES_IN_AND_OUT = (
     ("nInputPlane", "nOutputPlane"),
     ("inputSize", "outputSize"),
 )
+_SIZE_NAME = re.compile(r"kernel|stride|pad|dilation|adj|size$|shape$", re.IGNORECASE)
 _TIMES = "\N{MULTIPLICATION SIGN}"
 
 
@@ -187,10 +189,12 @@ def _settings(options: dict[str, Any]) -> Iterator[str]:
         yield "→".join(str(options[name]) for name in sizes)
     for name, value in options.items():
         if name not in sizes:
-            yield f"{name.replace('kernel_size', 'kernel')}={_option_text(value)}"
+            yield f"{name.replace('kernel_size', 'kernel')}={_option_text(name, value)}"
 
 
-def _option_text(value: Any) -> str:
-    if isinstance(value, list | tuple) and value and all(type(item) is int for item in value):
+def _option_text(name: str, value: Any) -> str:
+    """A size is spelt 3x3. Any other list, such as one of axes or layers, stays a list."""
+    is_size = isinstance(value, list | tuple) and value and all(type(item) is int and item >= 0 for item in value)
+    if is_size and _SIZE_NAME.search(name):
         return "x".join(map(str, value))
     return f"{value:g}" if isinstance(value, float) else str(value)

@@ -70,7 +70,8 @@ def _statistics(layers: list[LayerScale]) -> list[Line]:
             numbers = map(number_text, (found.mean, found.rms, found.peak))
             zeros = f"{found.zeros / found.count:.0%}" if found.zeros else ""
             is_trained = has_scales and not is_running_statistic(leaf)
-            rows.append([join(layer.name, leaf), scale if is_trained else "", *numbers, zeros])
+            name = leaf if layer.name in layer.statistics else join(layer.name, leaf)  # a layer named after its weight
+            rows.append([name, scale if is_trained else "", *numbers, zeros])
     return table(rows, "<>>>>>")
 
 

@@ -22,6 +22,7 @@ from nnconvert._model.storage import Bytes, FileStorage, Storage
 from nnconvert._wording import listing
 
 _COMPRESSIONS = {"gzip": rb"\x1f\x8b\x08", "bz2": rb"BZh[1-9]1AY", "lzma": rb"\xfd7zXZ\0"}
+_ZEROS = bytes(CHUNK_BYTES)
 
 
 class Unpacked(Source):
@@ -38,9 +39,13 @@ class Unpacked(Source):
             weakref.finalize(self, os.unlink, name)
             with os.fdopen(descriptor, "wb") as file:
                 for chunk in chunks:
-                    file.write(chunk)
-                    if file.tell() > _limits.INFLATED_BYTES.most:
-                        _limits.INFLATION.check(file.tell() // self.packed_size)
+                    if isinstance(chunk, bytes) and chunk == _ZEROS:  # a hole takes no room on the disk
+                        file.seek(CHUNK_BYTES, os.SEEK_CUR)
+                    else:
+                        file.write(chunk)
+                    if file.tell() // self.packed_size > _limits.INFLATION.most:
+                        _limits.UNPACKED_BYTES.check(file.tell())
+                file.truncate()
         except OSError as error:
             raise UnreadableError(f"cannot unpack it: {error.strerror}. Set TMPDIR to a folder with room.") from None
         super().__init__(Path(name), wrapper.shown_as)
@@ -88,7 +93,9 @@ def _decompressed(source: Source, library: str) -> Iterator[bytes]:
 
     try:
         with source.open() as packed, import_module(library).open(packed) as file:
-            while chunk := file.read(CHUNK_BYTES):
+            yield (chunk := file.read(CHUNK_BYTES))
+            is_model = chunk != _ZEROS  # no format starts so, and the rest may take long to inflate
+            while is_model and (chunk := file.read(CHUNK_BYTES)):
                 yield chunk
     except EOFError:
         raise truncated("its compressed data") from None

@@ -19,6 +19,9 @@ def is_loadable_by_torch(checkpoint: Checkpoint) -> bool:
 
 def needs_code_error(checkpoint: Checkpoint, error: NeedsCodeError, usage: str) -> UnsupportedError:
     """`usage` is the command that was refused, with {} for the file."""
+    if not checkpoint.tensors and checkpoint.stored_module is None:
+        hint = f"See --key for {listing(list(checkpoint.others))}" if checkpoint.others else "Name the model's file"
+        return UnsupportedError(f"it holds no tensors of a model, and no layers. {hint}.")
     whole = _for_the_whole(checkpoint, usage)
     lines = [error.args[0], *_with_code(checkpoint, error, command_for(checkpoint, usage)), *_parts(checkpoint, whole)]
     return UnsupportedError("\n".join(lines))

@@ -21,6 +21,7 @@ _MOST_DEPTH = 8
 _MOST_MEMBERS = 1_000  # of one dict or list
 _MOST_VALUES = 20_000  # in all, since shared references multiply
 _MOST_CHARACTERS = 10_000  # of one text
+_NODES = ("_content", "_val")  # where OmegaConf's containers and leaves keep their values
 _SHOWN_AS_NUMBERS = (FLOAT64, FLOAT32, FLOAT16, INT64, INT32)
 
 
@@ -83,6 +84,9 @@ class _Summary:
                 return _tensor(value)
             case Module():
                 return f"<{value.class_name}>"
+            case Record() if value.class_name.startswith("omegaconf.") and not value.fields.keys().isdisjoint(_NODES):
+                held = next(value.fields[name] for name in _NODES if name in value.fields)
+                return self._container(held) if isinstance(held, dict | list | Record) else self.of(held)
             case Record() if value.class_name.startswith("pathlib."):
                 return "/".join(part for part in value.args if isinstance(part, str)).replace("//", "/")
         return self._container(value)

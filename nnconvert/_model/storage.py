@@ -19,7 +19,7 @@ class Storage(Protocol):
 class FileStorage:
     """A range of a file. With a `crc`, a read that ends without an error was a sound one."""
 
-    __slots__ = ("_is_checked", "crc", "nbytes", "source", "start")
+    __slots__ = ("__weakref__", "_is_checked", "crc", "nbytes", "source", "start")
 
     def __init__(self, source: Source, start: int, nbytes: int, crc: int | None = None) -> None:
         source.require(start, nbytes, "a tensor's data")
@@ -53,7 +53,7 @@ class MemoryStorage:
 class ComputedStorage:
     """Bytes that `produce` makes anew for each read, such as a cast. Suits one reader of the whole."""
 
-    __slots__ = ("nbytes", "produce")
+    __slots__ = ("__weakref__", "nbytes", "produce")
 
     def __init__(self, nbytes: int, produce: Callable[[], Iterable[Bytes]]) -> None:
         self.nbytes, self.produce = nbytes, produce
@@ -70,7 +70,7 @@ class ComputedStorage:
 class MissingStorage:
     """Data that the file points to and we cannot reach. Its tensors can still be listed."""
 
-    __slots__ = ("nbytes", "problem", "source")
+    __slots__ = ("__weakref__", "nbytes", "problem", "source")
 
     def __init__(self, source: Source, nbytes: int, problem: str) -> None:
         self.source, self.nbytes, self.problem = source, nbytes, problem

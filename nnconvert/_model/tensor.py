@@ -60,8 +60,8 @@ class Tensor:
         end = self.offset + (math.prod(shape) if strides is None else self.span)
         if end * self.dtype.itemsize > self.storage.nbytes * self.dtype.block:
             raise damaged(f"a {shape_text(shape)} tensor reaches past the end of its storage")
-        if strides is not None:
-            _limits.EXPANDED_BYTES.check(self.nbytes - self.storage.nbytes)
+        if strides is not None and self.nbytes >= _LARGEST_SIZE:
+            raise damaged("a tensor has an impossible shape")
 
     def __repr__(self) -> str:
         return f"Tensor({self.dtype}, {shape_text(self.shape)})"
@@ -78,6 +78,13 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         return self._bytes_of(math.prod(self.shape))
+
+    @property
+    def expanded_bytes(self) -> int:
+        """How many more bytes reading it gives than are stored, as zero strides and sparse layouts can."""
+        if self.layout != "strided":
+            return self.nbytes
+        return max(self.nbytes - self.storage.nbytes, 0) if self.strides and self.storage else 0
 
     @property
     def is_quantized(self) -> bool:
@@ -128,6 +135,7 @@ class Tensor:
             raise UnsupportedError(f"a {shape_text(self.shape)} tensor was saved on the meta device and has no values")
         if 0 in self.shape:
             return iter(())
+        _limits.EXPANDED_BYTES.check(self.expanded_bytes)
         if self.strides is None and not self.big_endian:
             return self.storage.chunks(self._bytes_of(self.offset), self.nbytes)
         from nnconvert._model.gather import gather

@@ -30,10 +30,11 @@ def to_torch(tensor: Tensor) -> torch.Tensor:
         raise UnsupportedError(f"torch has no {name} type. Leave such tensors out with --match.")
     if tensor.storage is None:
         return torch.empty(tensor.shape, dtype=dtype, device="meta")
+    chunks = tensor.chunks()  # which refuses a huge one before its memory is taken
     values = torch.empty(tensor.shape, dtype=dtype)
     if tensor.numel:
         rest = values.view(-1).view(torch.uint8).numpy().data
-        for chunk in tensor.chunks():
+        for chunk in chunks:
             rest[: len(chunk)] = chunk
             rest = rest[len(chunk) :]
     return _quantized(values, tensor.quantization) if tensor.quantization else values

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnconvert import _limits
 from nnconvert._model.arrays import Array, array_chunks
 from nnconvert._model.cast import dequantized
 from nnconvert._model.tensor import Tensor, find_ties
@@ -49,8 +50,9 @@ class Statistics:
 
 
 def measure(tensors: Mapping[str, Tensor], progress: Progress | None = None) -> dict[str, Statistics]:
-    """Leaves out tensors without values and those that cannot be decoded. Tied tensors are read once."""
+    """Leaves out tensors without values and those that cannot be decoded or expanded. Tied tensors are read once."""
     stored = {name: tensor for name, tensor in tensors.items() if tensor.storage and tensor.numel}
+    stored = {name: tensor for name, tensor in stored.items() if tensor.expanded_bytes <= _limits.EXPANDED_BYTES.most}
     readable = {name: tensor for name, tensor in stored.items() if tensor.dtype.kind != "packed" or tensor.decoder}
     ties = find_ties(readable)
     distinct = {name: tensor for name, tensor in readable.items() if name not in ties}

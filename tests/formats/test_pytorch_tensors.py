@@ -113,7 +113,7 @@ def test_sparse_tensors_read_as_dense(tmp_path):
 
 def test_sparse_sizes_and_indices_are_checked(tmp_path):
     with pytest.raises(UnreadableError, match="limit"):
-        saved(torch.sparse_coo_tensor([[0], [0]], [1.0], (1 << 20, 1 << 20)), tmp_path / "m")
+        saved(torch.sparse_coo_tensor([[0], [0]], [1.0], (1 << 20, 1 << 20)), tmp_path / "m").root.chunks()
     wide = torch.sparse_coo_tensor(torch.empty(1, 0), torch.empty(0, 1 << 30), (2, 1 << 30))
     assert len(next(saved(wide, tmp_path / "m").root.chunks())) == CHUNK_BYTES
     outside = torch.sparse_coo_tensor([[5]], [1.0], (3,), check_invariants=False)

@@ -68,10 +68,11 @@ def test_bombs_are_refused(model, monkeypatch):
     model.write_bytes(data)
     with pytest.raises(UnreadableError, match="inside one another"):
         open_checkpoint(model)
-    monkeypatch.setattr(_limits, "INFLATED_BYTES", _limits.Limit(1 << 20, "bytes"))
-    model.write_bytes(gzip.compress(bytes(8 << 20)))
-    with pytest.raises(UnreadableError, match="inflated bytes"):
-        open_checkpoint(model)
+    monkeypatch.setattr(_limits, "UNPACKED_BYTES", _limits.UNPACKED_BYTES._replace(most=1 << 20))
+    for start, words in ((b"x", "too many bytes unpacked"), (b"", "nothing but zero bytes")):
+        model.write_bytes(gzip.compress(start + bytes(8 << 20)))
+        with pytest.raises(UnreadableError, match=words):
+            open_checkpoint(model)
 
 
 def test_a_tar_of_countless_files_is_refused(model, tmp_path, monkeypatch):

@@ -45,7 +45,7 @@ def test_a_permuted_tensor_can_be_reshaped():
         ((2, 2), 0, (3, 1), "past the end"),
         ((2,), 1, (-1,), "impossible"),
         ((2.0,), 0, None, "impossible"),
-        ((1 << 40,), 0, (0,), "limit"),
+        ((1 << 40, 1 << 40), 0, (0, 0), "impossible"),
     ],
 )
 def test_a_view_must_fit_its_storage(shape, offset, strides, words):

@@ -4,18 +4,27 @@ from typing import Any
 
 from nnconvert import _limits
 
+_OBJECTS_OF_A_TENSOR = 32  # twice what torch.save spends on one
+
 
 class Budget:
     """A file's size does not bound that work: a few bytes can refer to one large value again and again."""
 
     def __init__(self, file_bytes: int) -> None:
         self.spent = 0
+        self._storages = 0
         self._bytes = -2 * file_bytes  # a sound file's bytes may be decoded, and then parsed
         self._keys_by_hash: dict[int, set[object]] = {}
 
     def spend(self, objects: int) -> None:
         self.spent += objects
         _limits.RECORDS.check(self.spent)
+
+    def count_storage(self) -> None:
+        """Makes room for the tensor that views it, since a large checkpoint has more of those than RECORDS allows."""
+        self._storages += 1
+        _limits.TENSORS.check(self._storages)
+        self.spent -= _OBJECTS_OF_A_TENSOR
 
     def spend_bytes(self, count: int) -> None:
         self._bytes += count

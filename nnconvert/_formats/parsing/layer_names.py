@@ -1,5 +1,6 @@
 """Names for what Torch7 and BigDL leave unnamed: a container's children, trained fields, and a window's sizes."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from nnconvert._model.module import Module
 
 _WINDOW_PARTS = {"k": "kernel", "d": "stride", "pad": "padding", "dilation": "dilation", "adj": "adj"}
+# A layer's last input and output have gradients too, and so have its copies of them, such as `inputF`.
+_SCRATCH = re.compile(r"(in|out)put_?((?![WUVB])[A-Z]|(?i:buf(fer)?|contig\w*|copy|flat|slice|te?mp|view))?[0-9]*_?")
 
 
 def named_children(children: Sequence[tuple[object, Module]]) -> dict[str, Module]:
@@ -21,7 +24,7 @@ def named_children(children: Sequence[tuple[object, Module]]) -> dict[str, Modul
 
 def with_gradients(fields: Mapping[str, object]) -> list[str]:
     """A class of the user's own may train more than a weight and a bias: `alpha` then has a `gradAlpha`."""
-    names = sorted(fields.keys() - {"input", "output"})
+    names = sorted(name for name in fields if not _SCRATCH.fullmatch(name))
     return [name for name in names if f"grad{name[:1].upper()}{name[1:]}" in fields]
 
 

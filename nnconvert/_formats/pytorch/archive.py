@@ -25,6 +25,7 @@ class Archive:
     def __init__(self, source: Source, records: Mapping[str, Storage], objects: Objects | None = None) -> None:
         self.source, self.records = source, records
         self.objects = objects or Objects(source, load_from_bytes)
+        self._used: set[Storage] = set()
         self._missing: dict[tuple[str, int], Storage] = {}
 
     @classmethod
@@ -91,6 +92,9 @@ class Archive:
             return self._missing.setdefault((name, nbytes), MissingStorage(self.source, nbytes, _missing(name)))
         if storage.nbytes < nbytes:
             raise damaged(f"the storage {name} is too short: it holds only {storage.nbytes:,} of {nbytes:,} bytes")
+        if storage not in self._used:
+            self._used.add(storage)
+            self.objects.budget.count_storage()
         return storage
 
     @cached_property

@@ -39,6 +39,13 @@ def read_directory(folder: Source) -> Contents | None:
     """What an unzipped archive or a distributed checkpoint holds; None for any other folder."""
     if (folder / _DISTRIBUTED_INDEX).is_file():
         return read_pickle(folder.child(_DISTRIBUTED_INDEX))
+    if by_rank := folder.find(f"__*{_DISTRIBUTED_INDEX}"):  # saved with use_collectives=False
+        if len(by_rank) > 1:
+            raise UnsupportedError(
+                f"each of {len(by_rank)} ranks saved a checkpoint of its own here, and nnconvert does not join those. "
+                f"Name one rank's index, such as {min(by_rank)}, or save with use_collectives=True."
+            )
+        return read_pickle(folder.child(by_rank[0]))
     if folder.find("*.distcp"):
         raise UnreadableError(
             f"this distributed checkpoint's hidden file {_DISTRIBUTED_INDEX} is missing. Copy the folder with it."

@@ -89,8 +89,11 @@ def _raw_tensor(archive: Archive, entry: dict[str, Any]) -> Tensor:
     tensor = Tensor(
         BY_NAME[_DTYPE_NAMES[meta["dtype"]]], shape, None, meta["storage_offset"]["as_int"], strides, device
     )
-    if device != "meta":
-        tensor = archive.placed(tensor, _WEIGHTS + entry["path_name"], device)
+    record = _WEIGHTS + entry["path_name"]
+    if tensor.numel and record in archive.records and not archive.records[record].nbytes:
+        tensor = replace(tensor, device="meta")  # a fake tensor, for which torch writes an empty record
+    elif device != "meta":
+        tensor = archive.placed(tensor, record, device)
     return replace(tensor, requires_grad=bool(meta["requires_grad"]) if entry["is_param"] else None)
 
 

@@ -140,6 +140,7 @@ class _Loader:
             dtype = storage_dtype(kind)
             if type(count) is not int or not isinstance(device, str):
                 raise TypeError("a storage has a length and a device")
+            self.objects.budget.count_storage()
             self.unplaced[key] = Tensor(dtype, (count,), self._storage(count * dtype.itemsize), device=device)
         whole = self.unplaced[key]
         return whole if part is None else view(whole, part[1], (part[2],), (1,))

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from nnconvert import _limits
 from nnconvert._model.record import GlobalName
 from nnconvert._model.storage import Bytes
 from nnconvert._model.tensor import Shape, Tensor
@@ -17,7 +16,6 @@ def sparse_tensor(layout: GlobalName, data: tuple[Any, ...]) -> Tensor:
     count = _PART_COUNTS[layout.name]
     parts, shape = data[:count], tuple(data[count])
     *indices, values = parts
-    _limits.EXPANDED_BYTES.check(Tensor(values.dtype, shape, None).nbytes)
     if any(index.dtype.kind != "int" for index in indices) or any(part.layout != "strided" for part in parts):
         raise TypeError("the parts of a sparse tensor are plain, and its indices are integers")
     tensor = Tensor.computed(values.dtype, shape, partial(_densify, layout.name, parts, shape))

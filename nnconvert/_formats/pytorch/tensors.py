@@ -21,6 +21,10 @@ _STORAGE_TYPES = {f"{name}Storage": dtype for name, dtype in BY_TORCH_STORAGE.it
     "QUInt4x2Storage": DType("quint4x2", "packed", 1, block=2),
     "QUInt2x4Storage": DType("quint2x4", "packed", 1, block=4),
 }
+_PLACEHOLDER_BYTES = {"bits16": 2, "bcomplex32": 4} | dict.fromkeys(
+    ("bits8", "bits1x8", "bits2x4", "bits4x2", *(f"{kind}{bits}" for kind in ("int", "uint") for bits in range(1, 8))),
+    1,
+)
 
 
 def storage_dtype(kind: GlobalName) -> DType:
@@ -31,7 +35,11 @@ def storage_dtype(kind: GlobalName) -> DType:
 
 def named_dtype(dtype: GlobalName) -> DType:
     """torch's placeholder types (bits8, uint3 and the like) can be listed and copied, but not decoded."""
-    return BY_NAME.get(dtype.name) or DType(dtype.name, "packed", 2 if dtype.name == "bits16" else 1)
+    if dtype.name in BY_NAME:
+        return BY_NAME[dtype.name]
+    if dtype.name not in _PLACEHOLDER_BYTES:
+        raise UnsupportedError(f"a tensor has the type {dtype}, which nnconvert does not know. A newer release may.")
+    return DType(dtype.name, "packed", _PLACEHOLDER_BYTES[dtype.name])
 
 
 def view(base: Tensor, offset: int, size: Any, stride: Any, dtype: DType | None = None) -> Tensor:

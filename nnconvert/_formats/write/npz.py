@@ -1,6 +1,7 @@
 """Writes an .npz as a stream: a zip with one .npy member for each tensor."""
 
 import io
+import re
 import zipfile
 from collections.abc import Mapping
 from itertools import chain
@@ -35,7 +36,7 @@ def _header(name: str, tensor: Tensor) -> bytes:
         raise UnsupportedError(
             f"{name} is {tensor.dtype}, which npz cannot hold. Add --dtype f32, or use --safetensors."
         )
-    if "\0" in name or len(name.encode()) > _LONGEST_NAME_BYTES:
+    if re.search("[\0\ud800-\udfff]", name) or len(name.encode()) > _LONGEST_NAME_BYTES:
         raise UnsupportedError(f"{name[:80]} cannot name a member of an npz. Change it with --rename.")
     member = PureWindowsPath(f"{name}.npy")  # which knows both separators
     if member.root or ".." in member.parts:

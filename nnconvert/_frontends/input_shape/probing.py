@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 
+from nnconvert._errors import LimitError
 from nnconvert._layers.errors import ShapeError
 from nnconvert._model.graph import Graph
 from nnconvert._model.tensor import Shape
@@ -35,6 +36,8 @@ class Trials:
             except ShapeError as error:
                 layers = error.layers_passed
                 self._misfits[shapes] = error.with_traceback(None)
+            except LimitError:  # of our trial's making, as where a layer splits along a trial size
+                raise OutOfTrialsError from None
             self._budget -= _LAYERS_FOR_A_START + layers
         return self._misfits[shapes]
 

@@ -52,6 +52,8 @@ def count_parameters(checkpoint: Checkpoint, ties: Mapping[str, str]) -> Counts:
 
 
 def _is_known_buffer(name: str, tensor: Tensor) -> bool:
+    if tensor.expanded_bytes:  # a graph's adjacency or a broadcast mask, unless it is a pruned weight
+        return not (tensor.requires_grad or name.endswith(("weight", "bias")))
     return name.endswith(_BUFFER_ENDINGS) or (len(tensor.shape) == 4 and name.endswith(_MASK_ENDINGS))
 
 

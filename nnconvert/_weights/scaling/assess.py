@@ -64,7 +64,9 @@ def assess(checkpoint: Checkpoint, statistics: dict[str, Statistics]) -> Scaling
     records = contents.read_rates(checkpoint) if contents.read_rates else []
     findings, notes = examine(classify(checkpoint, statistics))
     if unread := [name for name, tensor in checkpoint.tensors.items() if tensor.numel and name not in statistics]:
-        notes.append(f"not checked, as they are packed or hold no values: {listing(unread, 3)}")
+        notes.append(
+            f"not checked, as they are packed, hold no values or are too large to expand: {listing(unread, 3)}"
+        )
     return Scaling(
         layerwise_scaled=any(rates.is_scaled for rates in records),
         recorded=bool(records),
@@ -82,7 +84,9 @@ def _layers(checkpoint: Checkpoint, statistics: dict[str, Statistics], records: 
     by_layer = {name: scales for rates in records for name, scales in rates.layers.items()}
     for path, module in checkpoint.named_modules():
         names = {leaf: name for leaf in module.own_tensors() if (name := join(path, leaf)) in checkpoint.tensors}
-        if names or (module.class_name and not module.children and not module.own_tensors()):
+        if not path and names and checkpoint.contents.is_exported_graph:
+            yield from _nameless_layers(checkpoint, list(names), statistics)
+        elif names or (module.class_name and not module.children and not module.own_tensors()):
             trained = {leaf: by_tensor.get(name) for leaf, name in names.items() if leaf in module.parameters}
             scales = by_layer.get(path) or (
                 _agreed([scale for leaf, scale in trained.items() if "bias" not in leaf]),
@@ -90,6 +94,20 @@ def _layers(checkpoint: Checkpoint, statistics: dict[str, Statistics], records: 
             )
             own = {leaf: statistics[name] for leaf, name in names.items() if name in statistics}
             yield LayerScale(path, module.type, *scales, own)
+
+
+def _nameless_layers(
+    checkpoint: Checkpoint, names: list[str], statistics: dict[str, Statistics]
+) -> Iterator[LayerScale]:
+    """An exporter's names show no layers. Each matrix is one, under its own name, with the vectors that follow it."""
+    groups: list[list[str]] = []
+    for name in names:
+        if not groups or len(checkpoint.tensors[name].shape) > 1:
+            groups.append([])
+        groups[-1].append(name)
+    for group in groups:
+        own = {name: statistics[name] for name in group if name in statistics}
+        yield LayerScale(group[0] if len(groups) > 1 else "", "", None, None, own)
 
 
 def _agreed(scales: list[float | None]) -> float | None:

@@ -81,9 +81,16 @@ def classify(checkpoint: Checkpoint, statistics: dict[str, Statistics]) -> list[
             role = _role(name, tensors, layer_role(modules[name]) if name in modules else None, has_usual_names)
             if role in ("matrix", "adapter") and name in checkpoint.buffer_names and not tensor.is_quantized:
                 role = "other"
+            if checkpoint.contents.is_exported_graph and _is_constant_mask(found):
+                role = "mask"
             weights.append(MeasuredWeight(name, role, tensor, found, statistics.get(_sibling(name, "bias"))))
     ties = find_ties(checkpoint.tensors)
     return [weight for weight in _with_unnamed_embeddings(weights, modules) if weight.name not in ties]
+
+
+def _is_constant_mask(found: Statistics) -> bool:
+    """A graph's constants have no telling names: a bound is a lone infinity, and a mask has zeros beside its own."""
+    return found.inf > 0 and found.inf + found.zeros == found.count and (found.zeros > 0 or found.count == 1)
 
 
 def _role(name: str, tensors: dict[str, Tensor], owner: LayerRole | None, has_usual_names: bool) -> Role:
