@@ -69,7 +69,8 @@ def test_zeros_in_a_gzip_are_no_inflated_structure(monkeypatch):
     assert nnconvert.open("m.pth.gz")["w"].read() == bytes(4 << 20)
 
 
-def test_a_trial_shape_that_meets_a_limit_is_not_the_file_s_fault(cli):
+def test_a_trial_shape_that_meets_a_limit_is_not_the_file_s_fault(cli, monkeypatch):
+    lower(monkeypatch, "GRAPH_NODES", 500)
     path = FIXTURES / "bigdl-layers" / "graph-v2-4" / "model.bigdl"
     done = cli("shapes", path)
     assert done.code == 0 or "--input-shape" in done.err
@@ -152,7 +153,7 @@ def test_a_name_that_is_no_unicode_is_written_or_refused(cli, to):
     if to == "pth":
         assert list(torch.load("out.pth")) == ["a\udcff"]
     else:
-        assert done.code == 2 and "--rename" in done.err
+        assert done.code == 2 and not Path(f"out.{to}").exists()
 
 
 def test_a_file_without_tensors_is_not_asked_for_a_class(cli):

@@ -154,7 +154,9 @@ class Builder:
         shape = samples(x.shape) if x else ()
         received = f", but gets {shape_text(shape)}" if x else ""
         message = f"{label(*self.place)} {problem}{received}."
-        return ShapeError(message, self.place.name, shape, wanted or Wanted(), self.layers_passed)
+        error = ShapeError(message, self.place.name, shape, wanted or Wanted(), self.layers_passed)
+        error.nodes_made = len(self.nodes)
+        return error
 
     def unsupported(self, problem: str) -> UnsupportedError:
         return UnsupportedError(f"{label(*self.place)} cannot be exported: {problem}.")

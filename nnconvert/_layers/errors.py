@@ -24,6 +24,8 @@ class Wanted:
 class ShapeError(UsageError):
     """The input does not fit `layer`, which received `shape`. `layers_passed` tells how far the input came."""
 
+    nodes_made = 0  # on the way there
+
     def __init__(self, message: str, layer: str, shape: Shape, wanted: Wanted, layers_passed: int) -> None:
         super().__init__(message)
         self.layer, self.shape, self.wanted, self.layers_passed = layer, shape, wanted, layers_passed

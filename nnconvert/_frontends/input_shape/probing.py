@@ -14,6 +14,7 @@ Lowering = Callable[[Sequence[Shape]], Graph]
 # A search gives up once it has lowered this many layers, which takes a few seconds.
 _LAYER_BUDGET = 40_000
 _LAYERS_FOR_A_START = 10
+_NODES_OF_A_LAYER = 4  # a layer that splits its input makes as many as the trial size
 
 
 class OutOfTrialsError(Exception):
@@ -31,14 +32,15 @@ class Trials:
             if self._budget < 0:
                 raise OutOfTrialsError
             try:
-                layers = len(self._lowering(shapes).layers)
+                graph = self._lowering(shapes)
+                layers, nodes = len(graph.layers), len(graph.nodes)
                 self._misfits[shapes] = None
             except ShapeError as error:
-                layers = error.layers_passed
+                layers, nodes = error.layers_passed, error.nodes_made
                 self._misfits[shapes] = error.with_traceback(None)
             except LimitError:  # of our trial's making, as where a layer splits along a trial size
                 raise OutOfTrialsError from None
-            self._budget -= _LAYERS_FOR_A_START + layers
+            self._budget -= _LAYERS_FOR_A_START + max(layers, nodes // _NODES_OF_A_LAYER)
         return self._misfits[shapes]
 
 

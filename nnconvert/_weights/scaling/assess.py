@@ -64,9 +64,7 @@ def assess(checkpoint: Checkpoint, statistics: dict[str, Statistics]) -> Scaling
     records = contents.read_rates(checkpoint) if contents.read_rates else []
     findings, notes = examine(classify(checkpoint, statistics))
     if unread := [name for name, tensor in checkpoint.tensors.items() if tensor.numel and name not in statistics]:
-        notes.append(
-            f"not checked, as they are packed, hold no values or are too large to expand: {listing(unread, 3)}"
-        )
+        notes.append(f"not checked, as they are packed, too large to expand or without values: {listing(unread, 3)}")
     return Scaling(
         layerwise_scaled=any(rates.is_scaled for rates in records),
         recorded=bool(records),
