@@ -99,7 +99,7 @@ def test_fields_that_name_code_or_files_change_nothing(fields):
         ({"vocab_size": 10**10}, "far larger model"),
         ({"vocab_size": 21}, r"\[20, 4\] in the file, \[21, 4\] in the model"),
         ({"num_hidden_layers": 2}, "fill at random: encoder.layer.1"),
-        ({"hidden_size": "wide"}, "building transformers's BertModel failed"),
+        ({"hidden_size": "wide"}, "building BertModel with transformers failed"),
     ],
 )
 def test_a_config_that_cannot_be_followed_is_refused(fields, message):

@@ -86,6 +86,15 @@ def test_an_encoder_and_its_decoder_become_two_files_in_a_folder_and_one_graph_i
     assert gap(Graph("m.onnx")(**text, decoder_input_ids=target)["logits"], wanted) < CLOSE
 
 
+def test_a_decoder_keeps_a_window_that_is_longer_than_any_length_that_was_tried():
+    half = SMALL | {"num_key_value_heads": 1, "head_dim": 4, "sliding_window": 150, "attn_logit_softcapping": None}
+    half["query_pre_attn_scalar"] = 4
+    model = saved("T5GemmaForConditionalGeneration", encoder=half, decoder=half, vocab_size=99)
+    nnconvert.export("m", "m.onnx")
+    inputs = padded_text(1, 5) | {"decoder_input_ids": torch.randint(5, 99, (1, 300))}
+    assert gap(Graph("m.onnx")(**inputs)["logits"], model(**inputs).logits) < CLOSE
+
+
 def test_pickled_weights_under_their_old_names_run_at_the_size_of_the_config():
     model, x = saved("ViTForImageClassification", **SMALL, image_size=32), torch.randn(2, 3, 32, 32)
     torch.save(load_file("m/model.safetensors"), "m/pytorch_model.bin")

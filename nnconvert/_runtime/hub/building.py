@@ -25,10 +25,10 @@ _MOST_COPIES, _SPARE_PARAMETERS = 5, 200_000_000
 def building(library: str, name: str, tensors: Mapping[str, Tensor]) -> Iterator[None]:
     """Any failure becomes one error. Staying offline backs up `as_data`, for fields that it does not know."""
     if find_spec(library) is None:
-        raise UnsupportedError(f"its config names {library}'s {name}, and {library} is not installed.\n{INSTALL}")
+        raise UnsupportedError(f"its config names {name}, and {library}, which builds it, is not installed.\n{INSTALL}")
     with ExitStack() as stack:
         advice = f"Check config.json. A newer {library} may be needed, or the model's own code with --code."
-        stack.enter_context(guarded(f"building {library}'s {name}", advice, on_cpu=False))
+        stack.enter_context(guarded(f"building {name} with {library}", advice, on_cpu=False))
         stack.enter_context(quiet())
         stack.enter_context(mock.patch.dict(os.environ, USE_HUB_KERNELS="NO"))
         stack.enter_context(mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True))

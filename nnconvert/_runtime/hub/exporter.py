@@ -1,9 +1,8 @@
 """The exporters for a library's model: a trace where that is as good, since torch.export takes ten times as long."""
 
-import sys
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -16,6 +15,7 @@ from nnconvert._runtime.call import Call
 from nnconvert._runtime.dataflow import reading_line
 from nnconvert._runtime.dynamic_axes import Place
 from nnconvert._runtime.hub.calls import ModelCall
+from nnconvert._runtime.hub.inputs import setting
 from nnconvert._runtime.torch_export import (
     Capture,
     Exporter,
@@ -62,8 +62,8 @@ def _by_tracing(
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="always"))
         warnings.showwarning = judge  # type: ignore[assignment]
-        if _MASKS in sys.modules:  # each row is one text, and the tracer lacks an operator of this search for several
-            stack.enter_context(mock.patch(f"{_MASKS}.find_packed_sequence_indices", return_value=None))
+        if isinstance(call, ModelCall):
+            stack.enter_context(_traceable_masks(call.module.config))
         model = traced(module, inputs, free, opset)
     if reads and not may_branch(free):
         raise UnsupportedError(
@@ -71,6 +71,18 @@ def _by_tracing(
             "Try a part of it, with --take-output."
         )
     return Capture(model, taps, {}, not any(node.op_type in _COUNTING for node in model.graph))
+
+
+@contextmanager
+def _traceable_masks(config: Any) -> Iterator[None]:
+    # Told nothing of an export, the library leaves out a window's mask for an input that is shorter than the window.
+    has_window = bool(setting(config, "sliding_window") or setting(config, "attention_chunk_size"))
+    with (
+        mock.patch(f"{_MASKS}.is_torchdynamo_exporting", return_value=has_window),
+        # Each row is one text, and the tracer lacks an operator of the search for several.
+        mock.patch(f"{_MASKS}.find_packed_sequence_indices", return_value=None),
+    ):
+        yield
 
 
 class _ByKeyword(nn.Module):

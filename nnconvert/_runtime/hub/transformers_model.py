@@ -44,10 +44,13 @@ def build_transformers(
             kind = _library_class(config, name, headless)
             if config.get("auto_map"):
                 notes.append(f"built transformers' {kind.__name__}; --trust-code runs the folder's own code instead.")
+        settings = _config_object(kind, data)
+    state = {key: _in_float32(tensor) for key, tensor in tensors.items()}  # not offline: the file may be remote
+    with building("transformers", name, tensors):
         model, report = kind.from_pretrained(
             None,
-            config=_config_object(kind, data),
-            state_dict={key: _in_float32(tensor) for key, tensor in tensors.items()},
+            config=settings,
+            state_dict=state,
             dtype=torch.float32,
             use_kernels=False,
             ignore_mismatched_sizes=True,  # to be told which
@@ -56,7 +59,7 @@ def build_transformers(
     if mismatched := sorted(report["mismatched_keys"]):
         sizes = [f"{key} is {shape_text(a)} in the file, {shape_text(b)} in the model" for key, a, b in mismatched]
         raise UsageError("\n".join([f"the weights do not fit {kind.__name__}:", *sizes[:3], _ADVICE]))
-    if left := sorted(report["unexpected_keys"]):
+    if left := sorted(key for key in report["unexpected_keys"] if not key.endswith("num_batches_tracked")):
         notes.append(f"left {plural(len(left), 'tensor')} that {kind.__name__} has no place for: {listing(left, 3)}")
     return Built(model, sorted(report["missing_keys"]), notes)
 
