@@ -155,3 +155,15 @@ def test_a_repository_of_several_models_gives_a_table_from_one_commit(cli, hub):
         ("hf://org/tiny/b.safetensors", 3),
     ]
     assert sum("/resolve/main/" in request.path for request in hub.front.requests) == 1
+
+
+def test_a_model_is_built_from_its_remote_config_and_weights(hub, tmp_path):
+    import transformers
+
+    sizes = {"vocab_size": 50_000, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = transformers.BertModel(transformers.BertConfig(**sizes)).eval()
+    model.save_pretrained(tmp_path / "m")
+    hub.commit({file.name: file.read_bytes() for file in (tmp_path / "m").iterdir()})
+    result = nnconvert.export("hf://org/tiny", f"{tmp_path}/out/", to="onnx")
+    assert result.proof.level == "torch"
+    assert {file.name for file in (tmp_path / "out").iterdir()} == {"model.onnx", "config.json"}
