@@ -10,7 +10,7 @@ from nnconvert._model.dtype import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, STRU
 from nnconvert._model.module import Module, join
 from nnconvert._model.record import GlobalName, Record
 from nnconvert._model.tensor import Tensor
-from nnconvert._model.walk import members, step_name
+from nnconvert._model.traverse import members, step_name
 from nnconvert._wording import plural, shape_text
 
 if TYPE_CHECKING:

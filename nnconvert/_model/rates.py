@@ -5,7 +5,7 @@ from typing import Any
 
 from nnconvert._model.brief import brief
 from nnconvert._model.tensor import Tensor
-from nnconvert._model.walk import members, walk
+from nnconvert._model.traverse import members, walk
 from nnconvert._wording import plural
 
 Table = dict[Any, Any]

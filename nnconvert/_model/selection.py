@@ -15,7 +15,7 @@ from nnconvert._model.checkpoint import Checkpoint, Contents
 from nnconvert._model.module import Module, join
 from nnconvert._model.record import Record
 from nnconvert._model.tensor import Tensor
-from nnconvert._model.walk import Location, members, walk
+from nnconvert._model.traverse import Location, members, walk
 from nnconvert._wording import listing, plural, quoted, suggestion
 
 

@@ -13,7 +13,7 @@ from nnconvert._errors import UsageError
 from nnconvert._model.module import Module, join
 from nnconvert._model.record import GlobalName, Record, StateDict
 from nnconvert._model.tensor import Tensor
-from nnconvert._model.walk import members
+from nnconvert._model.traverse import members
 from nnconvert._runtime.foreign_code import reason
 from nnconvert._runtime.tensors import to_torch
 

@@ -6,7 +6,7 @@ from typing import Any
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.module import join
 from nnconvert._model.record import StateDict
-from nnconvert._model.walk import walk
+from nnconvert._model.traverse import walk
 from nnconvert._wording import listing
 
 

@@ -21,7 +21,7 @@ from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.module import join
 from nnconvert._model.rates import number
 from nnconvert._model.tensor import Shape, Tensor
-from nnconvert._model.walk import members, walk
+from nnconvert._model.traverse import members, walk
 from nnconvert._weights.scaling.roles import MeasuredWeight
 from nnconvert._weights.statistics import Statistics, real_values
 

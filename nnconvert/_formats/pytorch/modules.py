@@ -8,7 +8,7 @@ from nnconvert._formats.parsing.budget import Budget
 from nnconvert._model.module import Module
 from nnconvert._model.record import GlobalName, Record
 from nnconvert._model.tensor import Tensor
-from nnconvert._model.walk import members, walk
+from nnconvert._model.traverse import members, walk
 
 _TABLES = ("_parameters", "_buffers", "_modules")
 _DEEPEST = 8

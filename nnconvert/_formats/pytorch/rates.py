@@ -9,7 +9,7 @@ from nnconvert._model.module import join
 from nnconvert._model.names import without_wrappers
 from nnconvert._model.rates import Group, Rates, Table, number, tables_in
 from nnconvert._model.tensor import Shape, Tensor, find_ties
-from nnconvert._model.walk import members
+from nnconvert._model.traverse import members
 from nnconvert._wording import plural
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from nnconvert._forward.project.files import Files
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.record import Record
-from nnconvert._model.walk import members
+from nnconvert._model.traverse import members
 from nnconvert._runtime.project.source import calls_in, last_name
 
 MOST_CONFIGS = 200

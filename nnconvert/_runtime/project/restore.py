@@ -11,7 +11,7 @@ from nnconvert._errors import UnsupportedError
 from nnconvert._model.module import Module
 from nnconvert._model.record import GlobalName, Record
 from nnconvert._model.tensor import Tensor
-from nnconvert._model.walk import members
+from nnconvert._model.traverse import members
 from nnconvert._runtime.project.stand_ins import Settings
 from nnconvert._runtime.project.substitutes import StoredText
 from nnconvert._runtime.rebuild import Rebuilder

@@ -17,7 +17,7 @@ from nnconvert._errors import NnconvertError, UsageError
 from nnconvert._model.module import Module
 from nnconvert._model.record import Record
 from nnconvert._model.tensor import Tensor
-from nnconvert._model.walk import members
+from nnconvert._model.traverse import members
 from nnconvert._runtime.project.fence import NoWeights, RefusedError, no_weights
 from nnconvert._runtime.project.stand_ins import Settings, parser_of_defaults
 from nnconvert._runtime.tensors import to_torch
