@@ -1,6 +1,6 @@
 """Where `--help` lists a command's flags, if that is not the panel that they were declared with."""
 
-_PANELS = {
+_PANELS: dict[str, dict[str, tuple[str, ...]]] = {
     "inspect": {
         "What to list": ("--modules", "--depth", "--params", "--stats", "--hash"),
         "Class source in old PyTorch files": ("--source", "--against"),
