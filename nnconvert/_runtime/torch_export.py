@@ -82,6 +82,8 @@ def _is_layer(name: str, module: nn.Module) -> bool:
     """Some children only hold or compute their parent's weights."""
     if isinstance(module, torch.jit.ScriptModule) or "parametrizations" in name.split("."):
         return False
+    if "experts" in name.split(".")[:-1]:  # they get their tokens sorted, and equal keys come in any order
+        return False
     return isinstance(module, nn.MultiheadAttention) or dict(module.named_children()).keys() <= {"parametrizations"}
 
 
