@@ -138,7 +138,7 @@ def _tensor(dataset: dict[str, Any], path: str, file: FileStorage) -> Tensor | N
     return Tensor(dtype, shape, _Part(file, offset, nbytes), big_endian=dataset["dtype"].startswith(">"))
 
 
-@dataclass
+@dataclass(eq=False)
 class _Part:
     """A range of a zip member, read through the member so that its CRC is checked."""
 
