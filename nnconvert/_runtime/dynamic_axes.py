@@ -18,6 +18,7 @@ Shapes = tuple[Shape, ...]  # one for each input
 # Odd sizes first, since they show most faults. Then the multiples that nets with skip connections need.
 _STEPS = (1, 4, 8, 16, 32, 64)
 _LARGEST_GROWTH = 64
+_MOST_PARTS = 3  # code picks a real and an imaginary part, or a colour, by its index, and ignores any more
 _LARGEST_BOUND = 2048
 _SPATIAL = ("depth", "height", "width")
 
@@ -142,7 +143,11 @@ class SizeProbe:
             sizes += self._first(places, [n for n in (*larger, 3 * size, *smaller, size // 4) if n not in (*sizes, 1)])
         if is_listed:
             return sizes or self._first(places, [size + 1, size - 1])
-        return sizes if len(sizes) == 2 else ()
+        if len(sizes) < 2:
+            return ()
+        changed = self.shapes(dict.fromkeys(places, sizes[0]))
+        is_indexed = size <= _MOST_PARTS and self.output_shapes(changed) == self.output_shapes(self.shapes({}))
+        return () if is_indexed else sizes
 
     def _first(self, places: tuple[Place, ...], sizes: Iterable[int]) -> tuple[int, ...]:
         for size in sizes:

@@ -78,6 +78,7 @@ def guess_inputs(call: Call, hints: Sequence[InputHint]) -> Guess:
         tried.add(key)
         trial = _try(call, guess)
         if trial.problem is None:
+            _check_split(call, guess, trial)
             return _as_one_sample(call, guess, trial)
         furthest = max(furthest, trial, key=lambda one: one.passed)
         for varied in _variations(guess, trial, hints):
@@ -204,6 +205,21 @@ def _solved(spec: InputSpec, layer: Layer, received: Shape) -> Iterator[InputSpe
         shape[axis] += wanted - found
         if shape[axis] > 0:
             yield spec._replace(shape=tuple(shape))
+
+
+def _check_split(call: Call, guess: Guess, trial: _Trial) -> None:
+    """Of inputs that are joined before any layer, the weights show only the sum of the sizes."""
+    joined = [n for n, spec in enumerate(guess.inputs) if n not in trial.first and len(spec.shape) == 2]
+    if guess.evidence or len(joined) < 2:
+        return
+    inputs = list(guess.inputs)
+    widest, other = sorted(joined, key=lambda n: -inputs[n].shape[1])[:2]
+    for position, change in ((widest, -1), (other, 1)):
+        batch, width = inputs[position].shape
+        inputs[position] = inputs[position]._replace(shape=(batch, width + change))
+    if inputs[widest].shape[1] and _try(call, guess._replace(inputs=tuple(inputs))).problem is None:
+        total = sum(guess.inputs[n].shape[1] for n in joined)
+        raise UsageError(f"the inputs have {total} features together, and nothing shows how many each has.\n{_ASK}")
 
 
 def _as_one_sample(call: Call, guess: Guess, trial: _Trial) -> Guess:

@@ -80,6 +80,12 @@ def test_an_input_that_cannot_be_worked_out_is_asked_for():
         find_examples(net, None)
 
 
+def test_how_features_are_shared_out_among_joined_inputs_is_not_guessed():
+    net = model(lambda m, x, hidden: m.fc(torch.cat([x, hidden], 1)), fc=nn.Linear(210, 2))
+    with pytest.raises(UsageError, match="210 features together"):
+        find_examples(net, None)
+
+
 def test_numbers_that_are_cast_to_indices_are_indices_within_the_table():
     net = model(lambda m, x: m.words(x.long()), words=nn.Embedding(9, 4))
     examples = find_examples(net, parse_inputs([[2, 5]]))
@@ -147,6 +153,7 @@ AXES = {
         ["batch", "length"],
     ),
     "an output for each sample": (model(lambda m, x: [row @ torch.ones(4) for row in x]), ["1,4"], []),
+    "parts picked by index": (model(lambda m, x: x[..., 0] * x[..., 1]), ["1,9,2"], ["batch", "length"]),
     "a fixed batch": (model(lambda m, x: x.view(1, 4)), ["1,4"], []),
 }
 
