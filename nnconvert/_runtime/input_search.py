@@ -2,6 +2,7 @@
 
 import heapq
 import math
+import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -104,7 +105,15 @@ def _first_guesses(call: Call, hints: Sequence[InputHint]) -> Iterator[Guess]:
         elif layer:
             yield from (Guess((spec,) * required, hint.evidence) for spec in _at_size(layer, hint.size))
     usual = list(_usual(layer)) if layer else []
+    if layer and _is_lookup(layer):  # before a lone index, which broadcasting lets through
+        usual[1:1] = [InputSpec(None, (1, length), INT64) for length in _table_lengths(call.module)]
     yield from (Guess((spec,) * required) for spec in (usual if required == 1 else usual[:1]))
+
+
+def _table_lengths(model: nn.Module) -> list[int]:
+    """A table of positions that is added whole fixes the length of the sequence."""
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    return [max(x.shape[:-1]) for name, x in tensors if x.ndim > 1 and re.search(r"pos|\bpe\b", name)]
 
 
 def _with_batch_of_one(inputs: Sequence[InputSpec]) -> tuple[InputSpec, ...]:

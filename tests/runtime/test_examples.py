@@ -32,6 +32,10 @@ GUESSES = {
     "a size that only the last layer shows": (flattening(37), [((1, 2, 37, 37), "float32")]),
     "a latent": (nn.ConvTranspose2d(6, 3, 4), [((1, 6, 1, 1), "float32")]),
     "tokens": (nn.Embedding(9, 4), [((1, 16), "int64")]),
+    "as many tokens as positions": (
+        model(lambda m, x: m.words(x) + m.positions.weight, words=nn.Embedding(9, 4), positions=nn.Embedding(50, 4)),
+        [((1, 50), "int64")],
+    ),
     "channels last": (
         model(lambda m, x: m.conv(x.permute(0, 3, 1, 2)), conv=nn.Conv2d(3, 1, 1)),
         [((1, 224, 224, 3), "float32")],
