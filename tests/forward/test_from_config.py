@@ -63,6 +63,13 @@ def test_generation_through_the_cache_gives_the_library_s_tokens_past_a_sliding_
     np.testing.assert_array_equal(greedy_through_cache(graph, *text.values(), 12), wanted)
 
 
+def test_a_mixture_of_experts_takes_any_batch_and_leaves_some_experts_idle():
+    model = saved("MixtralForCausalLM", **SMALL, num_key_value_heads=1, num_local_experts=5)
+    nnconvert.export("m", "m.onnx")
+    for text in (padded_text(4, 12), padded_text(1, 1)):
+        assert gap(Graph("m.onnx")(**text)["logits"], model(**text).logits) < CLOSE
+
+
 def test_only_a_causal_model_has_a_cache():
     saved("BertForMaskedLM", **SMALL)
     with pytest.raises(nnconvert.UsageError, match="--kv-cache is for causal"):

@@ -22,8 +22,8 @@ import nnconvert
 from tests.generate.architecture_table import weightless
 from tests.hub_models import Graph, gap, padded_text
 
-SEED, COUNT, TOLERANCE, MOST_SECONDS = 0, 40, 1e-3, 120
-MOST_PARAMETERS = 25_000_000
+SEED, COUNT, TOLERANCE, MOST_SECONDS = 0, 40, 1e-3, 60
+MOST_PARAMETERS = {"transformers": 25_000_000, "timm": 10_000_000}
 TASKS = "MASKED_LM CAUSAL_LM SEQUENCE_CLASSIFICATION TOKEN_CLASSIFICATION QUESTION_ANSWERING SEQ_TO_SEQ_CAUSAL_LM "
 TASKS += "IMAGE_CLASSIFICATION OBJECT_DETECTION SEMANTIC_SEGMENTATION DEPTH_ESTIMATION "
 TASKS += "CTC AUDIO_CLASSIFICATION SPEECH_SEQ_2_SEQ"
@@ -70,7 +70,7 @@ def tiny_transformer(name, folder):
     kind = getattr(transformers, name)
     config = shrunk(kind.config_class())
     with torch.device("meta"):
-        require_small(kind(config))
+        require_small(kind(config), "transformers")
     kind(config).save_pretrained(folder)
     model = kind.from_pretrained(folder, dtype=torch.float32)
     model(**own_inputs(model))
@@ -106,7 +106,7 @@ def some_timm():
 
 
 def fresh_timm(name, folder):
-    require_small(weightless(f"timm.models:{name}"))
+    require_small(weightless(f"timm.models:{name}"), "timm")
     model = timm.create_model(name, num_classes=10)
     for parameter in model.parameters():  # a branch that starts at zero would hide its faults
         if parameter.abs().max() < 1e-3:
@@ -121,8 +121,8 @@ def fresh_timm(name, folder):
     return timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
 
 
-def require_small(model):
-    if sum(parameter.numel() for parameter in model.parameters()) > MOST_PARAMETERS:
+def require_small(model, library):
+    if sum(parameter.numel() for parameter in model.parameters()) > MOST_PARAMETERS[library]:
         raise OverflowError("too large")
 
 

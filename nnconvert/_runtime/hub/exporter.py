@@ -15,6 +15,7 @@ from nnconvert._runtime.call import Call
 from nnconvert._runtime.dataflow import reading_line
 from nnconvert._runtime.dynamic_axes import Place
 from nnconvert._runtime.hub.calls import ModelCall
+from nnconvert._runtime.hub.experts import each_expert_in_turn
 from nnconvert._runtime.hub.inputs import setting
 from nnconvert._runtime.torch_export import (
     Capture,
@@ -30,6 +31,7 @@ from nnconvert._runtime.torch_export import (
 # While it is traced it reads no mask.
 _SHARED_CODE = ("masking_utils.py", "sdpa_attention.py", "cache_utils.py")
 _COUNTING = ("NonZero", "NonMaxSuppression", "Unique", "Compress", "Loop", "If")
+_EXPERTS = "transformers.integrations.moe.ALL_EXPERTS_FUNCTIONS"
 _MASKS = "transformers.masking_utils"
 
 
@@ -63,7 +65,7 @@ def _by_tracing(
         stack.enter_context(warnings.catch_warnings(action="always"))
         warnings.showwarning = judge  # type: ignore[assignment]
         if isinstance(call, ModelCall):
-            stack.enter_context(_traceable_masks(call.module.config))
+            stack.enter_context(_traceable(call.module.config))
         model = traced(module, inputs, free, opset)
     if reads and not may_branch(free):
         raise UnsupportedError(
@@ -74,10 +76,11 @@ def _by_tracing(
 
 
 @contextmanager
-def _traceable_masks(config: Any) -> Iterator[None]:
+def _traceable(config: Any) -> Iterator[None]:
     # Told nothing of an export, the library leaves out a window's mask for an input that is shorter than the window.
     has_window = bool(setting(config, "sliding_window") or setting(config, "attention_chunk_size"))
     with (
+        mock.patch(f"{_EXPERTS}.get_interface", return_value=each_expert_in_turn),
         mock.patch(f"{_MASKS}.is_torchdynamo_exporting", return_value=has_window),
         # Each row is one text, and the tracer lacks an operator of the search for several.
         mock.patch(f"{_MASKS}.find_packed_sequence_indices", return_value=None),
