@@ -28,7 +28,7 @@ _SIZES = {
     2: (224, 32, 28, 64, 128, 256, 96, 48, 16, 8, 112, 227, 299, 384, 512),
     3: (32, 16, 8, 64),
 }
-_SEQUENCE_LENGTH = 16
+_SEQUENCE_LENGTH, _SMALL_PICTURE = 16, 64
 # For an input that meets no layer with weights first: a picture, a waveform, a vector, a label.
 _USUAL_INPUTS = (
     InputSpec(None, (1, 3, 224, 224), dynamic=(2, 3)),
@@ -58,6 +58,7 @@ class Guess(NamedTuple):
 @dataclass
 class _Trial:
     problem: str | None = None
+    outputs: list[Shape] = field(default_factory=list)
     passed: int = 0  # layers with weights
     first: dict[int, tuple[Layer, Shape]] = field(
         default_factory=dict
@@ -80,7 +81,7 @@ def guess_inputs(call: Call, hints: Sequence[InputHint]) -> Guess:
         trial = _try(call, guess)
         if trial.problem is None:
             _check_split(call, guess, trial)
-            return _as_one_sample(call, guess, trial)
+            return _smaller_picture(call, guess, trial) or _as_one_sample(call, guess, trial)
         furthest = max(furthest, trial, key=lambda one: one.passed)
         for varied in _variations(guess, trial, hints):
             heapq.heappush(queue, (-trial.passed, next(order), varied))
@@ -88,7 +89,7 @@ def guess_inputs(call: Call, hints: Sequence[InputHint]) -> Guess:
 
 
 def weighted_layers(model: nn.Module) -> Iterator[Layer]:
-    for module in model.modules():
+    for _, module in model.named_modules():
         for name in ("weight", "weight_ih_l0", "weight_ih", "in_proj_weight"):
             if isinstance(matrix := getattr(module, name, None), torch.Tensor) and matrix.ndim > 1:
                 yield Layer(getattr(module, "original_name", type(module).__name__), module, matrix)
@@ -231,6 +232,17 @@ def _check_split(call: Call, guess: Guess, trial: _Trial) -> None:
         raise UsageError(f"the inputs have {total} features together, and nothing shows how many each has.\n{_ASK}")
 
 
+def _smaller_picture(call: Call, guess: Guess, trial: _Trial) -> Guess | None:
+    """A model from pictures to pictures has no usual size, and at a classifier's it is slow to verify."""
+    (spec, *others), size = guess.inputs, _SIZES[2][0]
+    if guess.evidence or others or spec.shape[2:] != (size, size):
+        return None
+    if not any(len(shape) == 4 and min(shape[2:]) >= size for shape in trial.outputs):
+        return None
+    smaller = Guess((spec._replace(shape=(*spec.shape[:2], _SMALL_PICTURE, _SMALL_PICTURE)),))
+    return None if _try(call, smaller).problem else smaller
+
+
 def _as_one_sample(call: Call, guess: Guess, trial: _Trial) -> Guess:
     """`view(-1, 1, 28, 28)` takes a larger picture too, by cutting it into a batch."""
     if len(guess.inputs) == 1 and 0 in trial.first and not guess.evidence:
@@ -266,7 +278,8 @@ def _try(call: Call, guess: Guess) -> _Trial:
                     hooks.enter_context(layer.module.register_forward_hook(leaving))
             with flow:
                 result = replace(call, packing="tuple" if guess.is_one_argument else "positional").result(*inputs)
-        trial.problem = None if flatten(result) else f"{doing} gave no tensor."
+        trial.outputs = [tuple(tensor.shape) for tensor in flatten(result)]
+        trial.problem = None if trial.outputs else f"{doing} gave no tensor."
     except CodeError as error:
         trial.problem = str(error)
     return trial

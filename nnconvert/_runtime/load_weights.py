@@ -32,7 +32,7 @@ def load_weights(
     """Every place must find its tensor, and every learnt layer of the file its place. Returns notes."""
     state = model.state_dict(keep_vars=True)  # it also carries the version marks that loading hooks ask for
     places = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
-    if any(type(module).__module__ == "torchvision.ops.feature_pyramid_network" for module in model.modules()):
+    if any(type(part).__module__ == "torchvision.ops.feature_pyramid_network" for _, part in model.named_modules()):
         tensors = {new: tensors[old] for old, new in current_names(tensors).items()}
     placement = place_tensors(tensors, {name: tuple(place.shape) for name, place in _sized(places).items()}, places)
     found = {new: tensors[old] for old, new in placement.names.items() if new in places}

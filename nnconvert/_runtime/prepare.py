@@ -10,7 +10,7 @@ from nnconvert._runtime.foreign_code import guarded
 
 def own_copy(model: nn.Module) -> nn.Module:
     """A copy that we may change. deepcopy alone refuses a weight that a hook has computed, as pruning's does."""
-    attributes = (value for module in model.modules() for value in vars(module).values())
+    attributes = (value for _, module in model.named_modules() for value in vars(module).values())
     computed = {id(x): x.detach().clone() for x in attributes if isinstance(x, torch.Tensor) and not x.is_leaf}
     with guarded("copying the model"):
         return copy.deepcopy(model, computed)
@@ -25,7 +25,7 @@ def prepared(model: nn.Module) -> nn.Module:
 
 def in_float32(model: nn.Module) -> nn.Module:
     """On the CPU too. Unlike `Module.to`, it reaches the tensors that are plain attributes."""
-    for module in model.modules():
+    for _, module in model.named_modules():
         plain = {name: value.detach().cpu() for name, value in vars(module).items() if isinstance(value, torch.Tensor)}
         vars(module).update({name: x.float() if x.is_floating_point() else x for name, x in plain.items()})
     return model.cpu().float()

@@ -30,6 +30,7 @@ def flattening(size):
 GUESSES = {
     "a usual size": (flattening(28), [((1, 2, 28, 28), "float32")]),
     "a size that only the last layer shows": (flattening(37), [((1, 2, 37, 37), "float32")]),
+    "a picture for a picture": (nn.Conv2d(3, 3, 1), [((1, 3, 64, 64), "float32")]),
     "a latent": (nn.ConvTranspose2d(6, 3, 4), [((1, 6, 1, 1), "float32")]),
     "tokens": (nn.Embedding(9, 4), [((1, 16), "int64")]),
     "as many tokens as positions": (

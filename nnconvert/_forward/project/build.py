@@ -15,7 +15,7 @@ from nnconvert._forward.project import choice, report, typed, whole
 from nnconvert._forward.project.factories import Factory, defaults_of, factory_of
 from nnconvert._forward.project.hints import find_hints
 from nnconvert._forward.project.matching import MOST_UNLIKELY, Candidate, find_candidates, parts_with_a_class, views
-from nnconvert._forward.project.passed_over import passed_over
+from nnconvert._forward.project.passed_over import passed_over, require_no_inference_class
 from nnconvert._forward.project.project import Project
 from nnconvert._forward.project.recipes import find_recipes
 from nnconvert._forward.project.search import OutOfTimeError, Search
@@ -108,6 +108,8 @@ def _searched(
         raise UsageError(f"{unrestored}\n{error}") if unrestored else error
     if code.args is None and (better := passed_over(search, fits[0])):
         raise report.unbuilt(project, *better, fits[0], command)
+    if code.model is None:
+        require_no_inference_class(project, fits[0], tensors, command)
     first = fits[0].start
     hints = find_hints(project, first.factory, first.site, fits[0].values, first.evidence)
     make = partial(choice.build, search, tensors=tensors, use=use)

@@ -118,14 +118,14 @@ def _sets_all(text: str, tops: set[str]) -> bool:
 def _classes(files: Files, path: Path, by_prefix: Mapping[str, set[str]]) -> Iterator[Candidate]:
     for node in definitions(files.tree(path)):
         if isinstance(node, ast.ClassDef) and node.bases:
-            names, is_open = _names_set_by(files, path, node, 0)
+            names, is_open = names_set_by(files, path, node, 0)
             for prefix, tops in by_prefix.items():
                 covered = len(tops & names) / max(len(tops), 1)
                 if covered >= 0.5 or is_open:
                     yield Candidate(path, node, prefix, covered == 1 and _sure_layers(node) <= tops)
 
 
-def _names_set_by(files: Files, path: Path, node: ast.ClassDef, depth: int) -> tuple[set[str], bool]:
+def names_set_by(files: Files, path: Path, node: ast.ClassDef, depth: int) -> tuple[set[str], bool]:
     """The attributes that it and its bases set, and whether they may set others that no text shows."""
     if (known := files.class_names.get(node)) is not None:
         return known
@@ -144,7 +144,7 @@ def _names_set_by(files: Files, path: Path, node: ast.ClassDef, depth: int) -> t
         ]
         for home, parent in parents if depth < 8 else ():
             if isinstance(parent, ast.ClassDef):
-                inherited, is_open_too = _names_set_by(files, home, parent, depth + 1)
+                inherited, is_open_too = names_set_by(files, home, parent, depth + 1)
                 names, is_open = names | inherited, is_open or is_open_too
         is_open |= not parents and not _PLAIN_BASES.search(base)
     files.class_names[node] = names, is_open

@@ -14,7 +14,7 @@ from nnconvert._runtime.project.steps import is_main_guard
 _MOST_FILES = 40
 _MOST_SITES = 30
 _WEIGHT_FILE = re.compile(r"[\w.=-]+\.(?:pth|pt|ckpt|tar|pkl|bin|th|safetensors)\b")
-_TRAINS = re.compile(r"torch\.save\(|\.backward\(|\.fit\(")
+TRAINS = re.compile(r"torch\.save\(|\.backward\(|\.fit\(")
 
 
 @dataclass(eq=False)
@@ -156,5 +156,5 @@ def _site(project: Project, call: ast.Call, place: Place, factory: Factory) -> S
         if value is not UNKNOWN and not is_unset_option:
             values[name] = value
     source = project.line(place.path, call)
-    trains = bool(_TRAINS.search(project.files.text(place.path)))
+    trains = bool(TRAINS.search(project.files.text(place.path)))
     return Site(call, place, source, nodes, spread | values, passes_more, trains)
