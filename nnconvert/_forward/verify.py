@@ -95,7 +95,7 @@ def _runner(against: Callable[[], Runner | None], notes: list[str]) -> Runner | 
     try:
         return against()
     except UnsupportedError as error:
-        notes.append(f"not compared: {error}")
+        notes.append(f"not compared with its framework: {error}")
         return None
 
 

@@ -160,6 +160,8 @@ def _refusal(plan: Plan, report: CopyReport, sharing: Sharing, *, is_graph: bool
         keep = ", or add --partial to keep them" if report.copied else ", or try --rename or --by position"
         mismatches = [f"{kept.name}: {kept.why}" for kept in _worst(unfilled)]
         way_out = f"Pair them in a map (--save-map, then --map){keep}."
+        if partial:
+            way_out = f"--partial needs at least one pair, or OUT would only be DST again.\n{way_out}"
         return "\n".join([f"{share} would stay unfilled, so nothing was written:", *mismatches, way_out])
     if is_graph and not partial and (lost := _without_a_place(plan)):
         return (
