@@ -131,11 +131,11 @@ def test_keras_and_caffe_files_give_what_their_frameworks_gave(follow, caffe):
 def test_an_onnx_file_is_cut_renamed_and_moved_to_opset_13(follow, cli, caffe):
     assert cli("export", "net.caffemodel", "--onnx").code == cli("export", "net.caffemodel", "--npz").code == 0
     listed, _ = follow("A part of an ONNX file, for an older runtime")
-    assert "conv2" in listed.out
+    assert "conv2/Conv" in listed.out
     assert [entry.version for entry in onnx.load("features.onnx").opset_import] == [13]
     weights = {name: torch.tensor(values) for name, values in np.load("net.npz").items()}
-    first = torch.conv2d(torch.tensor(caffe["input0"]), weights["conv1.0"], weights["conv1.1"])
-    wanted = torch.conv2d(first.relu(), weights["conv2.0"], weights["conv2.1"])
+    first = torch.conv2d(torch.tensor(caffe["input0"]), weights["conv1.weight"], weights["conv1.bias"])
+    wanted = torch.conv2d(first.relu(), weights["conv2.weight"], weights["conv2.bias"])
     assert gap(Graph("features.onnx")(data=caffe["input0"])["features"], wanted) < 1e-5
 
 
@@ -181,3 +181,11 @@ def test_a_reference_proves_an_export_or_stops_it(follow, caffe):
     assert "differs from your reference" in failed.err
     assert sorted(path.name for path in Path().glob("*.onnx")) == ["proved.onnx", "unchecked.onnx"]
     assert gap(output_of("proved.onnx", caffe["input0"]), caffe["output0"]) < 1e-5
+
+
+def test_a_partial_copy_that_pairs_nothing_says_why_it_is_refused(cli):
+    torch.save(nn.Linear(3, 4).state_dict(), "source.pth")
+    torch.save(nn.Linear(5, 6).state_dict(), "mine.pth")
+    refused = cli("copy", "source.pth", "mine.pth", "-o", "out.pth", "--partial")
+    assert refused.code == 2
+    assert "--partial needs at least one pair" in refused.err
