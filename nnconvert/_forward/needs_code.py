@@ -22,9 +22,12 @@ def needs_code_error(checkpoint: Checkpoint, error: NeedsCodeError, usage: str) 
     if not checkpoint.tensors and checkpoint.stored_module is None:
         hint = f"See --key for {listing(list(checkpoint.others))}" if checkpoint.others else "Name the model's file"
         return UnsupportedError(f"it holds no tensors of a model, and no layers. {hint}.")
-    whole = _for_the_whole(checkpoint, usage)
-    lines = [error.args[0], *_with_code(checkpoint, error, command_for(checkpoint, usage)), *_parts(checkpoint, whole)]
-    return UnsupportedError("\n".join(lines))
+    parts = _parts(checkpoint, _for_the_whole(checkpoint, usage))
+    if _may_fill_a_torch_class(checkpoint):
+        advice = [*_with_code(checkpoint, error, command_for(checkpoint, usage)), *parts]
+    else:
+        advice = [*parts, *_with_weights_alone(checkpoint)]
+    return UnsupportedError("\n".join([error.args[0], *advice]))
 
 
 def command_for(checkpoint: Checkpoint, usage: str) -> str:
@@ -36,6 +39,18 @@ def command_for(checkpoint: Checkpoint, usage: str) -> str:
 def _for_the_whole(checkpoint: Checkpoint, usage: str) -> str:
     key = ["--key", checkpoint.key] if checkpoint.key and checkpoint.others else []
     return " ".join(["nnconvert", usage.format(quoted(checkpoint.path)), *map(quoted, key)])
+
+
+def _may_fill_a_torch_class(checkpoint: Checkpoint) -> bool:
+    """Bare weights may be PyTorch's. Those of another framework's layers have its names and layouts."""
+    return checkpoint.module.framework is None or is_loadable_by_torch(checkpoint)
+
+
+def _with_weights_alone(checkpoint: Checkpoint) -> Iterator[str]:
+    if checkpoint.tensors:
+        yield "Its weights convert without the forward pass:"
+        yield f"  {command_for(checkpoint, 'export {} --safetensors')}"
+        yield "If you port the model to PyTorch, `nnconvert copy` fills the port, and --model runs that copy."
 
 
 def _with_code(checkpoint: Checkpoint, error: NeedsCodeError, command: str) -> Iterator[str]:
