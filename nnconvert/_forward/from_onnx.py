@@ -9,7 +9,7 @@ from nnconvert._errors import UnsupportedError, UsageError
 from nnconvert._formats.onnx.proto import declared_port, read_model
 from nnconvert._forward.forward import Forward, OnnxRequest, ShapeGraph
 from nnconvert._forward.onnx_model import OnnxModel, check_fit
-from nnconvert._forward.onnx_shapes import follow_shapes, is_fixed, with_ranks
+from nnconvert._forward.onnx_shapes import example_shapes, follow_shapes, is_fixed, with_ranks
 from nnconvert._forward.passes.outputs import cut_graph
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.graph import Port
@@ -17,8 +17,6 @@ from nnconvert._model.inputs import InputSpec, in_order_of, shapes_in
 from nnconvert._model.notes import GuessNote
 from nnconvert._model.tensor import Shape, Tensor
 from nnconvert._wording import shape_text
-
-_GUESSED_SIZE = 32
 
 
 class OnnxFile(Forward):
@@ -61,7 +59,7 @@ def at_shapes(model: OnnxModel, shapes: Sequence[Shape] | None) -> OnnxModel:
     """The model with the sizes to try it at. Without `shapes` they are guessed."""
     notes = model.notes
     if shapes is None:
-        shapes = [tuple(_guess(size, axis) for axis, size in enumerate(port.axes)) for port in model.inputs]
+        shapes = example_shapes(model)
         if not is_fixed(model):
             guess = " and ".join(map(shape_text, shapes))
             notes = [*notes, GuessNote(f"guessed the input {guess}; --input-shape sets another.")]
@@ -96,7 +94,3 @@ def _with_index_ranges(model: OnnxModel) -> OnnxModel:
         port._replace(index_range=(0, rows[port.name] - 1)) if port.name in rows else port for port in model.inputs
     ]
     return replace(model, inputs=inputs)
-
-
-def _guess(size: int | str | None, axis: int) -> int:
-    return size if isinstance(size, int) else _GUESSED_SIZE if axis else 1

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import chain
 
 from nnconvert._frontends.input_shape.probing import Lowering, Shapes, resized, shapes_of
 from nnconvert._frontends.input_shape.search import TRIAL_BATCH, USUAL_SIZES, find_shapes, usual_shape
@@ -29,8 +30,31 @@ def guess(lowering: Lowering, hints: Sequence[Shapes] = ()) -> Graph | None:
 
 def guess_free_axes(lowering: Lowering, declared: Sequence[Port]) -> Graph | None:
     """The graph at shapes that fit, for a model that states its inputs' ranks and some of their sizes."""
-    shapes = find_shapes(lowering, tuple(_filled(port.axes) for port in declared))
-    return lowering(shapes) if shapes else None
+    start = usual_shapes(declared)
+    # Some writers give one name to axes that differ, so the names may have to be left aside.
+    for wanted in (lambda shapes: lowering(_as_declared(declared, shapes)), lowering):
+        if shapes := find_shapes(wanted, start):
+            return wanted(shapes)
+    return None
+
+
+def usual_shapes(declared: Sequence[Port]) -> Shapes:
+    """A guess that asks nothing of the layers: one sample, and the usual size on the other free axes."""
+    return _as_declared(declared, [_filled(port.axes) for port in declared])
+
+
+def _as_declared(declared: Sequence[Port], shapes: Sequence[Shape]) -> Shapes:
+    """The shapes with their stated sizes, and with one size for each name: that of a leading axis, or its first."""
+    axes = [list(zip(port.axes, shape, strict=False)) for port, shape in zip(declared, shapes, strict=False)]
+    # As in ["?", 3, "?", "?"], where the name only says that an axis is free.
+    placeholders = {port.axes[0] for port in declared if len(port.axes) > 2 and port.axes[0] in port.axes[1:]}
+    sizes: dict[int | str | None, int] = {}
+    for axis, size in chain(*(each[:1] for each in axes), *axes):
+        if axis is not None and axis not in placeholders:
+            sizes.setdefault(axis, size)
+    return tuple(
+        tuple(axis if isinstance(axis, int) else sizes.get(axis, size) for axis, size in each) for each in axes
+    )
 
 
 def declared_shapes(declared: Sequence[DeclaredInput]) -> Shapes | None:
