@@ -64,7 +64,7 @@ def test_generation_through_the_cache_gives_the_library_s_tokens_past_a_sliding_
 
 
 def test_a_mixture_of_experts_takes_any_batch_and_leaves_some_experts_idle():
-    model = saved("MixtralForCausalLM", **SMALL, num_key_value_heads=1, num_local_experts=5)
+    model = saved("MixtralForCausalLM", **SMALL, num_key_value_heads=1, num_local_experts=5, pad_token_id=0)
     nnconvert.export("m", "m.onnx")
     for text in (padded_text(4, 12), padded_text(1, 1)):
         assert gap(Graph("m.onnx")(**text)["logits"], model(**text).logits) < CLOSE

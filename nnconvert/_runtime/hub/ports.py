@@ -50,6 +50,9 @@ def _tokens(vocabulary: Vocabulary, generator: np.random.Generator, shape: Shape
     size, padding, end = vocabulary
     tokens = generator.choice(np.setdiff1d(np.arange(size), [n for n in (padding, end) if n is not None]), shape)
     mask = _is_token(shape)
+    from_last_on = mask.cumsum(-1) == mask.sum(-1, keepdims=True)
     if end is not None and mask.shape[-1] > 2:
-        tokens[mask & (mask.cumsum(-1) == mask.sum(-1, keepdims=True))] = end
-    return tokens if padding is None else np.where(mask, tokens, padding)
+        tokens[mask & from_last_on] = end
+    if padding is not None:  # not on the left: there it may stay all zeros, on which a router's experts tie
+        tokens[~mask & from_last_on] = padding
+    return tokens
