@@ -81,5 +81,5 @@ class ConfigForward(CodeForward):
         # A text model of one length is of no use, so that stays free even where nothing is verified.
         lengths = [name for name in axis_sizes(examples.ports) if "sequence" in name and request.dynamic != "batch"]
         probe = StatedProbe(examples, self._interface.further_sizes, lengths)
-        exporters = library_exporters(examples.call, behaviour.value_reads)
+        exporters = library_exporters(examples, behaviour.value_reads, isinstance(request.dynamic, tuple))
         return export_with_torch(examples, behaviour, signature, request, probe, exporters)

@@ -149,7 +149,7 @@ def largest_gap(model, graph):
 
 
 def outcome(model, folder):
-    signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)
+    signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS, 1)
     try:
         result = nnconvert.export(folder, Path(folder, "model.onnx"))
     except (nnconvert.NnconvertError, KeyboardInterrupt) as error:

@@ -14,6 +14,7 @@ from nnconvert._errors import UnsupportedError
 from nnconvert._runtime.call import Call
 from nnconvert._runtime.dataflow import reading_line
 from nnconvert._runtime.dynamic_axes import Place
+from nnconvert._runtime.examples import Examples
 from nnconvert._runtime.hub.calls import ModelCall
 from nnconvert._runtime.hub.experts import each_expert_in_turn
 from nnconvert._runtime.hub.inputs import setting
@@ -35,14 +36,26 @@ _EXPERTS = "transformers.integrations.moe.ALL_EXPERTS_FUNCTIONS"
 _MASKS = "transformers.masking_utils"
 
 
-def library_exporters(call: Call, value_reads: Sequence[str]) -> list[Exporter]:
+def library_exporters(examples: Examples, value_reads: Sequence[str], are_axes_listed: bool) -> list[Exporter]:
     """In the order in which to try them. `value_reads` are the lines at which a plain run read a tensor's values."""
-    reads_values = any(not line.startswith(_SHARED_CODE) for line in value_reads)
-    thorough = _by_transformers if isinstance(call, ModelCall) else by_torch_export
-    if reads_values:
+
+    def is_spatial(place: Place) -> bool:
+        return examples.ports[place[0]].axes[place[1]] in ("height", "width")
+
+    def branches_show(free: Sequence[Place]) -> bool:
+        """Code asks whether a picture's side is a multiple, which odd sizes show. Of a length it asks for limits."""
+        return all(place[1] == 0 or is_spatial(place) for place in free)
+
+    def thorough(call: Call, inputs: Sequence[torch.Tensor], free: Sequence[Place], opset: int) -> Capture:
+        if any(map(is_spatial, free)) and not are_axes_listed:
+            raise UnsupportedError("torch.export takes minutes over a height and width. --dynamic 0,2,3 tries it.")
+        return (_by_transformers if isinstance(call, ModelCall) else by_torch_export)(call, inputs, free, opset)
+
+    if any(not line.startswith(_SHARED_CODE) for line in value_reads):
         return [partial(_by_tracing, lambda free: False), thorough]
-    only_batch = partial(_by_tracing, lambda free: all(axis == 0 for _, axis in free))
-    return [only_batch, thorough, partial(_by_tracing, lambda free: True)]
+    exporters: list[Exporter] = [partial(_by_tracing, branches_show), thorough]
+    has_length = any(isinstance(a, str) for port in examples.ports if len(port.axes) < 4 for a in port.axes[1:])
+    return [*exporters, partial(_by_tracing, lambda free: True)] if has_length else exporters
 
 
 def _by_tracing(
