@@ -23,7 +23,7 @@ from nnconvert._runtime.examples import Examples, find_examples
 from nnconvert._runtime.prepare import has_python_modules, prepared
 from nnconvert._runtime.runner import Runner, torch_runner
 from nnconvert._runtime.trusted import FlatProgram
-from nnconvert._wording import plural, shape_text
+from nnconvert._wording import listing, plural, shape_text
 
 _RANDOM = "the model draws random numbers, as sampling does, or dropout in training mode"
 
@@ -54,6 +54,9 @@ class CodeForward(Forward):
             notes.append(
                 FixedSizeNote(fixed if is_all_fixed else f"the model fixes its batch at {model.inputs[0].axes[0]}.")
             )
+        if behaviour.left_out:
+            kinds = listing(behaviour.left_out)
+            notes.append(f"only tensors become outputs, so the {kinds} that it returns is left out.")
         doubts = [*self._given.doubts, *examples.doubts, *behaviour.doubts, *([_RANDOM] if behaviour.is_random else [])]
         return unproved(replace(model, notes=[*notes, *model.notes]), doubts)
 

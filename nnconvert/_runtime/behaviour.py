@@ -12,7 +12,7 @@ from nnconvert._errors import UnsupportedError
 from nnconvert._model.arrays import Array
 from nnconvert._model.module import is_running_statistic, join
 from nnconvert._model.random_inputs import random_inputs
-from nnconvert._runtime.call import to_array, to_input
+from nnconvert._runtime.call import other_types, to_array, to_input
 from nnconvert._runtime.dataflow import Dataflow
 from nnconvert._runtime.examples import Examples
 from nnconvert._runtime.foreign_code import guarded
@@ -30,6 +30,7 @@ class Behaviour(NamedTuple):
     is_random: bool
     value_reads: list[str]  # the lines at which Python looks at values that follow from the input
     doubts: list[str]  # why agreement on a few calls would prove nothing
+    left_out: list[str]  # the types of what it returns beside tensors
 
 
 def examine(examples: Examples, globals_before: dict[str, int]) -> Behaviour:
@@ -44,7 +45,7 @@ def examine(examples: Examples, globals_before: dict[str, int]) -> Behaviour:
         first = [to_array(tensor) for tensor in outputs.values()]
         has_drawn = not torch.equal(seeded, torch.get_rng_state())
         is_random = has_drawn and _differ(first, list(examples.call.fresh().run(inputs).values()))
-        used.run(earlier)
+        earlier_result = used.result(*map(to_input, earlier))
         buffers, counters = {name: x.clone() for name, x in used.module.named_buffers()}, dict(_counters(used.module))
         torch.set_rng_state(seeded)
         second = list(used.run(inputs).values())
@@ -63,7 +64,8 @@ def examine(examples: Examples, globals_before: dict[str, int]) -> Behaviour:
     moving = [name for name, value in _counters(used.module) if counters.get(name, value) != value]
     moving += [name for name, mark in global_tensors(used.module).items() if globals_before.get(name) != mark]
     doubts = [f"calls change the model's state, in {listing(moving, 3)}, which the graph leaves as it was"]
-    return Behaviour(list(outputs), is_random, flow.value_reads, doubts if moving else [])
+    left_out = [] if used.taken else other_types(earlier_result)
+    return Behaviour(list(outputs), is_random, flow.value_reads, doubts if moving else [], left_out)
 
 
 def global_tensors(model: nn.Module) -> dict[str, int]:

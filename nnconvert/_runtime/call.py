@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.backends import mha
 
-from nnconvert._errors import UsageError
+from nnconvert._errors import UnsupportedError, UsageError
 from nnconvert._model.arrays import Array
 from nnconvert._runtime.foreign_code import guarded
 from nnconvert._wording import listing, shape_text, suggestion
@@ -108,13 +108,19 @@ def watching(model: nn.Module, modules: Collection[str], seen: Callable[[str, An
 
 def flatten(value: Any) -> list[torch.Tensor]:
     """The tensors in nested results, depth first."""
-    return [tensor for _, tensor in _leaves(value, ())]
+    return [tensor for _, tensor in _tensors(value)]
+
+
+def other_types(value: Any) -> list[str]:
+    """The names of the types in nested results that are no tensors, and so no outputs."""
+    others = (leaf for _, leaf in _leaves(value, ()) if not isinstance(leaf, torch.Tensor | None))
+    return list(dict.fromkeys(type(leaf).__name__ for leaf in others))
 
 
 def named_tensors(value: Any) -> dict[str, torch.Tensor]:
     """As `flatten`, each under its keys, or as output0.. where it has none."""
     named: dict[str, torch.Tensor] = {}
-    for position, (path, tensor) in enumerate(_leaves(value, ())):
+    for position, (path, tensor) in enumerate(_tensors(value)):
         name = "_".join(map(str, path))
         has_key = any(isinstance(step, str) for step in path) and name not in named
         named[name if has_key else f"output{position}"] = tensor
@@ -127,13 +133,16 @@ def to_input(array: Array) -> torch.Tensor:
 
 
 def to_array(tensor: torch.Tensor) -> Array:
+    if tensor.dtype == torch.bfloat16:
+        raise UnsupportedError("the model's code casts to bfloat16, and an export is made in float32. Drop that cast.")
     return tensor.detach().numpy().copy()  # the next layer may work in place
 
 
-def _leaves(value: Any, path: tuple[str | int, ...]) -> Iterator[tuple[tuple[str | int, ...], torch.Tensor]]:
-    if isinstance(value, torch.Tensor):
-        yield path, value
-        return
+def _tensors(value: Any) -> Iterator[tuple[tuple[str | int, ...], torch.Tensor]]:
+    return ((path, leaf) for path, leaf in _leaves(value, ()) if isinstance(leaf, torch.Tensor))
+
+
+def _leaves(value: Any, path: tuple[str | int, ...]) -> Iterator[tuple[tuple[str | int, ...], Any]]:
     if is_dataclass(value) and not isinstance(value, Mapping):
         value = {field.name: getattr(value, field.name) for field in fields(value)}
     elif isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -144,6 +153,8 @@ def _leaves(value: Any, path: tuple[str | int, ...]) -> Iterator[tuple[tuple[str
     elif isinstance(value, list | tuple):
         for position, item in enumerate(value):
             yield from _leaves(item, (*path, position) if len(value) > 1 else path)
+    else:
+        yield path, value
 
 
 def _copied(model: nn.Module) -> nn.Module:

@@ -90,7 +90,7 @@ class SizeProbe:
             alike = [(shapes, outputs[position]) for shapes, outputs in runs if len(outputs[position]) == rank]
             named = {tuple(s[axis.places[0][0]][axis.places[0][1]] for s, _ in alike): axis.name for axis in axes}
             sizes = zip(*(shape for _, shape in alike), strict=True)
-            found.append(tuple(seen[0] if len(set(seen)) == 1 else named.get(seen) for seen in sizes))
+            found.append(tuple(_output_axis(seen, named) for seen in sizes))
         return found
 
     def past(self, axes: Sequence[Axis], bounds: Mapping[Place, tuple[int, int | None]]) -> Iterator[Shapes]:
@@ -157,6 +157,13 @@ class SizeProbe:
 
     def _size(self, place: Place) -> int:
         return self._ports[place[0]].shape[place[1]]
+
+
+def _output_axis(seen: tuple[int, ...], named: Mapping[tuple[int, ...], str]) -> int | str | None:
+    """One size proves nothing if a dynamic axis had it too in all those runs, as a batch does after `squeeze`."""
+    if len(set(seen)) > 1:
+        return named.get(seen)
+    return None if seen in named else seen[0]
 
 
 def _at(axes: Sequence[Axis], turn: int) -> dict[Place, int]:

@@ -87,6 +87,9 @@ def _packings(call: Call, typed: Sequence[InputSpec]) -> Iterator[Call]:
     if parameters.keys() >= set(keys) and keys != tuple(parameters)[: len(keys)]:
         yield replace(call, packing="keywords", keys=keys)
         return
+    for key, own in zip(keys, parameters, strict=False):
+        if key != own and key in parameters:
+            raise UsageError(f"--input-shape names {key} in the place of {own}. Name each input after its argument.")
     takes_one = sum(parameters.values()) == 1
     if takes_one and len(typed) > len(parameters):
         yield replace(call, packing="tuple")

@@ -17,6 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from nnconvert._errors import UsageError
 from nnconvert._runtime.call import Call, flatten
+from nnconvert._runtime.foreign_code import CodeError, guarded
 
 _Shares = defaultdict[str, float]
 
@@ -37,6 +38,8 @@ class Timer:
         for tensor in trained or [x for x in self._inputs if x.is_floating_point()]:
             tensor.requires_grad_(backward)
         for module in model.modules():
+            plain = {name: x.to(device) for name, x in vars(module).items() if isinstance(x, torch.Tensor)}
+            vars(module).update(plain)  # `Module.to` moves only parameters and buffers
             if isinstance(module, nn.RNNBase):
                 module.train(backward)  # cuDNN has no backward pass in evaluation mode
 
@@ -115,6 +118,15 @@ class Timer:
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
         return time.perf_counter()
+
+
+def asks_for_gpu(call: Call, inputs: Sequence[torch.Tensor]) -> bool:
+    """Whether its code has to be given the CPU. That slows every operation, so no other model is timed with it."""
+    try:
+        with guarded("running the model", on_cpu=False), torch.no_grad():
+            return not all(output.is_cpu for output in flatten(call.fresh().result(*(x.clone() for x in inputs))))
+    except CodeError:
+        return True
 
 
 def _claim(tensors: Sequence[torch.Tensor], name: str, owners: dict[Any, str]) -> None:

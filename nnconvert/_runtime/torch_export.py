@@ -1,7 +1,7 @@
 """ONNX through torch's own exporters, for a forward pass that is code."""
 
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -130,13 +130,16 @@ def _by_tracing(call: Call, inputs: Sequence[torch.Tensor], free: Sequence[Place
     recurrent = {name for name, part in call.module.named_modules() if isinstance(part, nn.RNNBase)}
     taps: dict[str, int] = {}
     module = _as_script(call, inputs) if is_script else _Flat(call, recurrent, taps.update)
-    model = traced(module, inputs, free, opset)
+    # A script may lack an input because it took that as a number.
+    model = traced(module, inputs, free, opset, keeps_unused=not is_script)
     for _ in range(sum(taps.values())):
         model.graph.outputs.pop()
     return Capture(model, {}, {})
 
 
-def traced(module: Any, inputs: Sequence[torch.Tensor], free: Sequence[Place], opset: int) -> onnx_ir.Model:
+def traced(
+    module: Any, inputs: Sequence[torch.Tensor], free: Sequence[Place], opset: int, *, keeps_unused: bool = False
+) -> onnx_ir.Model:
     names = [f"input{position}" for position in range(len(inputs))]
     axes = {name: {axis: f"{name}_{axis}" for n, axis in free if n == at} for at, name in enumerate(names)}
     with tempfile.TemporaryDirectory() as folder:
@@ -146,9 +149,23 @@ def traced(module: Any, inputs: Sequence[torch.Tensor], free: Sequence[Place], o
         )
         onnx.checker.check_model(path, full_check=True)
         model = onnx_ir.from_proto(onnx.load(path))
+    if keeps_unused:
+        _restore_unused(model.graph, names, inputs, axes)
     if len(model.graph.inputs) != len(inputs):
         raise UnsupportedError("the model does not use one of its inputs as a tensor. Leave out that --input-shape.")
     return model
+
+
+def _restore_unused(
+    graph: onnx_ir.Graph, names: Sequence[str], inputs: Sequence[torch.Tensor], axes: Mapping[str, Mapping[int, str]]
+) -> None:
+    """The tracer drops an input that no output needs, although `forward` may require it."""
+    kept = {value.name for value in graph.inputs}
+    for position, (name, tensor) in enumerate(zip(names, inputs, strict=True)):
+        if name not in kept:
+            shape = onnx_ir.Shape([axes[name].get(axis, size) for axis, size in enumerate(tensor.shape)])
+            dtype = onnx_ir.DataType.from_numpy(tensor.numpy().dtype)
+            graph.inputs.insert(position, onnx_ir.Value(name=name, shape=shape, type=onnx_ir.TensorType(dtype)))
 
 
 def _as_script(call: Call, inputs: Sequence[torch.Tensor]) -> Any:

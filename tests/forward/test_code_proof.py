@@ -9,10 +9,13 @@ import pytest
 import torch
 from torch import nn
 
+from nnconvert._forward import torch_attempts
 from nnconvert._forward.against_torch import _wrong_shapes
 from nnconvert._forward.closeness import gap
-from nnconvert._runtime.call import flatten
+from nnconvert._runtime.call import Call, flatten
 from nnconvert._runtime.session import Session
+from nnconvert._runtime.timing import Timer, asks_for_gpu
+from nnconvert._runtime.torch_export import _by_tracing
 from nnconvert._runtime.trace import Trace
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -82,6 +85,18 @@ class Heads(Dense):
 
     def embed(self, features):
         return features.tanh()
+
+class Policy(Dense):
+    def forward(self, x):
+        return torch.distributions.Normal(x, 1.0, validate_args=False), self.fc(x), None
+
+class Squeezes(Dense):
+    def forward(self, x, unused):
+        return self.fc(x.cuda())[:, :1].squeeze()
+
+class Narrows(Dense):
+    def forward(self, x):
+        return self.fc(x).bfloat16()
 
 class Packed(nn.Module):
     def __init__(self):
@@ -235,6 +250,42 @@ def test_another_method_is_exported(export):
     proved(export("Heads", "--method", "embed", "--input-shape", "1,4")[0])
     assert_computes(torch.tanh, torch.randn(2, 4))
     assert "Did you mean embed?" in export("Heads", "--method", "embedd")[0].err
+
+
+@pytest.fixture
+def only_tracing(monkeypatch):
+    monkeypatch.setattr(torch_attempts, "exporters_for", lambda *_, **__: [_by_tracing])
+
+
+def test_a_result_that_is_no_tensor_is_not_dropped_silently(export, only_tracing):
+    assert "the Normal that it returns is left out" in " ".join(proved(export("Policy")[0])["notes"])
+
+
+def test_a_trace_keeps_an_unused_input_and_does_not_fix_a_squeezed_batch(export, only_tracing):
+    done, fresh = export("Squeezes", "--input-shape", "1,4", "--input-shape", "1,2", "--dynamic", "batch")
+    assert proved(done)["outputs"][0]["shape"] == [None]
+    assert_computes(lambda x, _: fresh().fc(x)[:, 0], torch.randn(5, 4), torch.randn(5, 2))
+
+
+def test_an_input_may_not_get_the_name_of_another_argument(export):
+    done, _ = export("Squeezes", "--input-shape", "unused=1,4", "--input-shape", "1,4")
+    assert (done.code, "names unused in the place of x" in done.err) == (2, True)
+
+
+def test_a_cast_to_bfloat16_is_named(export):
+    assert "casts to bfloat16" in export("Narrows")[0].err
+
+
+def test_timing_redirects_only_code_that_asks_for_a_gpu_and_moves_plain_tensors():
+    names = {}
+    exec(SOURCE, names)
+    x = torch.randn(2, 4)
+    assert asks_for_gpu(Call(names["Squeezes"]()), [x, x])
+    assert not asks_for_gpu(Call(names["Heads"]()), [x])
+    model = names["FrozenByFirstCall"]()
+    model.seen = torch.ones(4)
+    Timer(Call(model), [x], torch.device("meta"), backward=False)
+    assert model.seen.is_meta
 
 
 def test_a_mask_value_does_not_hide_an_error():

@@ -47,6 +47,19 @@ def test_float16_keeps_what_would_overflow_or_vanish():
     assert_same(normal(2, 8), tolerance=1e-2)
 
 
+def test_float16_leaves_an_operator_of_onnxruntimes_own_in_float32():
+    nodes = "n = SimplifiedLayerNormalization(x, scale) y = MatMul(n, w)"
+    save_onnx(f"(float[n, 8] x) => (float[n, 8] y) {{ {nodes} }}", scale=normal(8), w=normal(8, 8))
+    nnconvert.export("m.onnx", "out.onnx", dtype="f16", keep_io_types=True)
+    assert stored_dtypes() == {"scale": "float32", "w": "float16"}
+
+
+def test_samples_that_calibrate_nothing_get_a_note():
+    save_onnx("(int64[n, 3] x) => (float[n, 3, 8] y) { y = Gather(w, x) }", w=normal(5, 8))
+    result = changed(dtype="int8", calibrate=[np.arange(6).reshape(2, 3) % 5])
+    assert "the activations stay floats" in " ".join(result.notes)
+
+
 def test_float16_leaves_sizes_and_branches_in_float32():
     nodes = """s = Shape(x) f = Cast<to = 1>(s) h = Mul(f, half) i = Cast<to = 7>(h) r = Relu(x) c = Less(half, two)
         b = If<then_branch = a () => (float[] p) { p = Neg(r) }, else_branch = b () => (float[] q) { q = Abs(r) }>(c)

@@ -160,3 +160,10 @@ def test_sizes_counts_and_switches_are_solved_from_the_tensors(seed):
         SIZED, f"Net({channels}, {draw.randint(2, 40)}, {args}, {seed % 2 == 0}, {draw.choice(['none', 'batch'])!r})"
     )
     assert_computes(found(), model, (2, channels, side, side))
+
+
+@pytest.mark.parametrize("text", ['{"width": 8, "slope": 0.3,}', '{"width": "8", "slope": "0.3"}'])
+def test_a_config_that_could_not_be_used_is_named_beside_the_defaults(text):
+    write({"net.py": NET, "config.json": text})
+    saved(NET, "Net(8, 0.3)")
+    assert "config.json may set them" in " ".join(found().notes)

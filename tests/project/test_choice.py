@@ -1,5 +1,6 @@
 """Which class --code takes, and when it refuses."""
 
+import importlib
 import os
 import shlex
 import sys
@@ -173,6 +174,33 @@ def test_random_tensors_that_the_file_lacks_are_refused_or_doubted():
     with pytest.raises(UsageError, match="draws mix at random"):
         found()
     assert "mix" in found(code=None, model="net.py:Net").doubts[0]
+
+
+@pytest.mark.parametrize("order", ["np.random.permutation(50)", "random.sample(range(50), 50)"])
+def test_a_random_order_that_is_no_tensor_is_refused_too(order):
+    net = NET.replace("self.slope = slope", f"self.slope, self.order = slope, {order}")
+    net = "import random, numpy as np\n" + net.replace(
+        "first(x)", "first(x * sum(self.order[n] * n for n in range(50)))"
+    )
+    write({"net.py": net})
+    saved(net, "Net()")
+    with pytest.raises(UsageError, match="draws order at random"):
+        found()
+
+
+def test_more_typed_values_than_arguments_are_refused():
+    write({"net.py": NET})
+    saved(NET, "Net()")
+    with pytest.raises(UsageError, match="more values than it has named arguments: width"):
+        found(args="[8, 0.1, 3]")
+
+
+def test_the_refusal_names_the_module_that_a_pickle_records(cli):
+    write({"net.py": NET})
+    sys.path.insert(0, ".")
+    torch.save(importlib.import_module("net").Net(), "m.pth")
+    done = cli("export", "m.pth", "--onnx")
+    assert (done.code, "--model net:Net" in done.err, "FILE.py" in done.err) == (2, True, False)
 
 
 def test_no_fit_names_the_nearest_class():

@@ -1,8 +1,12 @@
 """What of a project's code runs, and what it may not do."""
 
 import json
+import math
 import os
+import pydoc
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -125,6 +129,28 @@ def test_stored_text_is_evaluated_only_with_trust(use):
     with pytest.raises(UsageError, match="add --trust-code"):
         found()
     assert found(trust_code=True).module.slope > 0.4
+
+
+@pytest.mark.parametrize(
+    ("use", "stored"),
+    [
+        ("pydoc.locate(slope)", "math.e"),
+        ("pkgutil.resolve_name(slope)", "math:e"),
+        ("hydra.utils.instantiate({'inner': [{'_target_': slope}]})", "math.e"),
+        ("eval(next(iter(slope)))", {"math.e": 1}),
+        ("__import__(next(iter(slope))).e", {"math": 1}),
+    ],
+)
+def test_stored_keys_and_names_for_a_librarys_resolver_need_trust_too(use, stored, monkeypatch):
+    utils = SimpleNamespace(instantiate=lambda config: pydoc.locate(config["inner"][0]["_target_"]))
+    for name, module in (("hydra", SimpleNamespace(utils=utils)), ("hydra.utils", utils)):
+        monkeypatch.setitem(sys.modules, name, module)
+    net = starting_with(f"slope = {use}").replace("0.1", repr(type(stored)()))
+    write({"net.py": "import hydra, math, pkgutil, pydoc\n" + net})
+    saved(NET, "Net()", hparams={"slope": stored})
+    with pytest.raises(UsageError, match="add --trust-code"):
+        found()
+    assert found(trust_code=True).module.slope == math.e
 
 
 def test_the_projects_own_text_may_be_evaluated():

@@ -140,6 +140,8 @@ def _nodes_to_halve(editor: Editor, floats: Mapping[str, float], unfit: set[str]
 def _can_halve(node: NodeProto, opset: int, floats: Mapping[str, float], unfit: set[str]) -> bool:
     if node.domain not in STANDARD_DOMAINS or bodies(node) or not unfit.isdisjoint([*node.input, *node.output]):
         return False
+    if not onnx.defs.has(node.op_type, opset):  # onnxruntime puts a few of its own among the standard's
+        return False
     if node.op_type != "Cast" and any(attribute(node, name) for name in _TYPE_ATTRIBUTES):
         return False
     schema = onnx.defs.get_schema(node.op_type, opset)

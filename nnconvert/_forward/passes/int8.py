@@ -61,7 +61,8 @@ def _with_int8_activations(model: OnnxModel, samples: Iterable[Sequence[Array]])
     editor.name_nodes()  # the quantizer picks nodes by their names
     chosen = list(_nodes_to_quantize(editor))
     if not chosen:
-        return model
+        note = "the activations stay floats: --calibrate serves convolutions and matrix products with stored weights."
+        return replace(model, notes=[*model.notes, note])
     feeds = (dict(zip((port.name for port in model.inputs), inputs, strict=True)) for inputs in samples)
     quantized = quantize_activations(editor.whole("--calibrate"), chosen, feeds, editor.opset >= _PER_CHANNEL_OPSET)
     set_items(quantized.opset_import, editor.proto.opset_import)

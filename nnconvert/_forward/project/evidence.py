@@ -109,6 +109,15 @@ def command_evidence(files: Files) -> Evidence:
     return Evidence("a command in the project's manual", agreed)
 
 
+def keys_in(value: Any) -> Iterator[str]:
+    """Those that are text, at any depth."""
+    if isinstance(value, dict):
+        yield from (key for key in value if isinstance(key, str))
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from keys_in(item)
+
+
 def _flag_value(words: list[str]) -> Any:
     values = []
     for word in words:

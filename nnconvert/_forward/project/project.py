@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nnconvert._formats.detect import read_contents
-from nnconvert._forward.project.evidence import Evidence, command_evidence, parser_evidence, stored_evidence
+from nnconvert._forward.project.evidence import Evidence, command_evidence, keys_in, parser_evidence, stored_evidence
 from nnconvert._forward.project.files import Files
 from nnconvert._forward.project.matching import MOST_PARSED, constructor_of, definitions
 from nnconvert._model.checkpoint import Checkpoint
@@ -56,6 +56,8 @@ class Project:
         stored_text = StoredText(trust_code)
         for text in self.stored.strings:
             stored_text.add(text)
+        for key in keys_in(self.stored.tree):
+            stored_text.add_key(key)
         self.commands = command_evidence(self.files)
         options = dict(self.commands.tree)
         for name in {name for section in self.stored.sections for name in section.own}:

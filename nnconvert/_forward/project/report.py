@@ -51,6 +51,8 @@ def notes_on(search: Search, fit: Attempt, origin: ModelOrigin, rivals: int) -> 
         notes.append(f"took {'; '.join(stated)}.")
     if unconfirmed := _unconfirmed(search, fit, origin):
         notes.append(f"the weights cannot confirm these defaults: {listing(unconfirmed, 8)}. --args sets others.")
+        if unused := _unusable_configs(search, fit):
+            notes.append(f"{listing(unused, 3)} may set them, but cannot be parsed, or gave values that fail.")
     return notes
 
 
@@ -151,6 +153,15 @@ def _unconfirmed(search: Search, fit: Attempt, origin: ModelOrigin) -> list[str]
             except OutOfTimeError:
                 found.append(_assignment(name, value))
     return found + _options_read(search.project, fit)
+
+
+def _unusable_configs(search: Search, fit: Attempt) -> list[str]:
+    """Among those that name an argument."""
+    files = search.project.files
+    failed = [start.evidence for start, _ in search.unbuilt if start.factory is fit.start.factory]
+    paths = [path for path, tree in files.config_trees.items() if not isinstance(tree, dict | list)]
+    paths += [evidence.path for evidence in failed if evidence and evidence.path in files.config_trees]
+    return [files.shown(path) for path in dict.fromkeys(paths) if path]
 
 
 def _options_read(project: Project, fit: Attempt) -> list[str]:

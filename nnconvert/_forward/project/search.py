@@ -16,6 +16,7 @@ from nnconvert._progress import Progress
 from nnconvert._runtime.foreign_code import CodeError
 from nnconvert._runtime.project.stand_ins import MissingPackageError
 from nnconvert._runtime.project.trial import Gap, gap_of
+from nnconvert._wording import listing
 
 SEARCH_SECONDS = 90  # of CPU time
 _MOST_SOLVED = 4  # starts of one factory, where another has been solved
@@ -48,6 +49,10 @@ class Search:
         starts: dict[tuple[Factory, str, str], Start] = {}
         for factory in factories:
             self.check_time()
+            if isinstance(self._typed, list) and len(self._typed) > len(factory.defaults):
+                label, names = self.project.label(factory.path, factory.name), listing(list(factory.defaults))
+                self.failures[label] = f"--args lists more values than it has named arguments: {names or 'none'}."
+                continue
             typed = (
                 self._typed if isinstance(self._typed, dict) else dict(zip(factory.defaults, self._typed, strict=False))
             )

@@ -6,7 +6,7 @@ from nnconvert._forward.forward import TorchModel
 from nnconvert._ops.profile.measurement import WARM_UP_RUNS, Measurement, graph_multiply_adds, medians, repeat
 from nnconvert._progress import Progress
 from nnconvert._runtime.foreign_code import guarded
-from nnconvert._runtime.timing import Timer
+from nnconvert._runtime.timing import Timer, asks_for_gpu
 from nnconvert._runtime.torch_device import torch_device
 
 
@@ -16,7 +16,8 @@ def measure_in_torch(
     notes = list(given.notes)
     place = torch_device(device, notes)
     call, inputs, graph = given.examples.call, given.examples.tensors, given.graph
-    running = partial(guarded, "running the model in PyTorch", on_cpu=place.type == "cpu")
+    redirects = place.type == "cpu" and graph is None and asks_for_gpu(call, inputs)
+    running = partial(guarded, "running the model in PyTorch", on_cpu=redirects)
     with running():
         timer = Timer(call, inputs, place, backward)
         multiply_adds = graph_multiply_adds(graph) if graph else timer.multiply_adds()

@@ -21,8 +21,10 @@ from nnconvert._runtime.project.stand_ins import Absent
 from nnconvert._runtime.project.steps import Definition
 from nnconvert._runtime.project.substitutes import (
     PYTHON2_BUILTINS,
+    RESOLVERS,
     StoredText,
     checked_evaluators,
+    checked_resolver,
     library_substitutes,
     safe_torch_load,
     shadowed,
@@ -180,7 +182,8 @@ class Importer:
         dynamic = dict.fromkeys(
             ("importlib.import_module", "importlib.__import__"), partial(self._import_module, origin)
         )
-        return shadowed(importlib.import_module(name), name, self._substitutes | dynamic)
+        resolvers = {full: checked_resolver(full, partial(self._check, origin)) for full in RESOLVERS}
+        return shadowed(importlib.import_module(name), name, self._substitutes | dynamic | resolvers)
 
     def _import_module(self, origin: Path, name: str, package: str | None = None) -> Any:
         self._check(origin, name)

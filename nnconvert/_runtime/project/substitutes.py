@@ -6,13 +6,14 @@ import functools
 import importlib
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from torch import nn
 
+from nnconvert import _limits
 from nnconvert._errors import NnconvertError, UsageError
 from nnconvert._model.module import Module
 from nnconvert._model.record import Record
@@ -30,6 +31,11 @@ _IDLE = (
     *("torch.set_default_tensor_type", "torch.set_default_device", "torch.set_num_threads"),
 )
 _DOWNLOADS = ("torch.hub.load_state_dict_from_url", "torch.utils.model_zoo.load_url")
+# These import or run what a text names, past the checks on a project's own `eval` and imports.
+RESOLVERS = (
+    *("pydoc.locate", "pkgutil.resolve_name", "runpy.run_module", "runpy.run_path"),
+    *(f"hydra.utils.{name}" for name in ("instantiate", "call", "get_class", "get_method", "get_object")),
+)
 PYTHON2_BUILTINS = {
     "xrange": range,
     "unicode": str,
@@ -50,16 +56,24 @@ class StoredText:
     def __init__(self, trust_code: bool) -> None:
         self._trust_code = trust_code
         self._words: set[str] = set()
+        self._names: set[str] = set()
 
     def add(self, text: str) -> None:
         self._words.update(_WORD.findall(text.lower()))
+
+    def add_key(self, key: str) -> None:
+        """A plain name counts only as a whole text, since the project's own formulas name its settings too."""
+        if key.isidentifier():
+            self._names.add(key)
+        else:
+            self.add(key)
 
     def check(self, text: object, own_code: str) -> None:
         """Refuses `text` as code if it may be the checkpoint's. A string in the file's `own_code` is not."""
         text = text.decode(errors="replace") if isinstance(text, bytes) else text
         if self._trust_code or not isinstance(text, str) or f'"{text}"' in own_code or f"'{text}'" in own_code:
             return
-        if self._words.intersection(_WORD.findall(text.lower())):
+        if text in self._names or self._words.intersection(_WORD.findall(text.lower())):
             raise StoredCodeError(
                 f"the project's code would evaluate or import {text[:60]!r}, which comes from the checkpoint.\n"
                 "If you trust the file, add --trust-code."
@@ -129,6 +143,29 @@ def checked_evaluators(check: Callable[[object], None]) -> dict[str, Callable[..
         return evaluate
 
     return {evaluator.__name__: checked(evaluator) for evaluator in (eval, exec, compile)}
+
+
+def checked_resolver(name: str, check: Callable[[object], None]) -> Callable[..., Any]:
+    """One of RESOLVERS, which first shows its text, or each `_target_` of its config, to `check`."""
+
+    def resolve(*args: Any, **kwargs: Any) -> Any:
+        given = [*args, *kwargs.values()]
+        for text in (*given[:1], *_targets([args, kwargs], 0)):
+            check(text)
+        module, _, function = name.rpartition(".")
+        return getattr(importlib.import_module(module), function)(*args, **kwargs)
+
+    return resolve
+
+
+def _targets(config: object, depth: int) -> Iterator[object]:
+    _limits.TREE_DEPTH.check(depth)
+    if isinstance(config, Mapping):
+        yield config.get("_target_")
+        config = list(config.values())
+    if isinstance(config, Sequence) and not isinstance(config, str | bytes):
+        for item in config:
+            yield from _targets(item, depth + 1)
 
 
 def _as_data(value: object, stored: StoredText, depth: int) -> Any:
