@@ -32,7 +32,10 @@ class InputSpec(NamedTuple):
 
 
 class InputHint(NamedTuple):
-    """What speaks for an input: whole examples, or only a height and width, or a length."""
+    """What speaks for an input: whole examples, or only a height and width, or a length.
+
+    An example with a name gives only the width of an input that is named like it.
+    """
 
     evidence: str  # follows "from" in a note
     inputs: tuple[InputSpec, ...] = ()

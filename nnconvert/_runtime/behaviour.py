@@ -70,7 +70,7 @@ def examine(examples: Examples, globals_before: dict[str, int]) -> Behaviour:
 
 def global_tensors(model: nn.Module) -> dict[str, int]:
     """A mark of each tensor in the model's classes and their files. No copy of the model is rid of those."""
-    classes = {type(module) for module in model.modules() if not type(module).__module__.startswith("torch.")}
+    classes = {type(module) for _, module in model.named_modules() if not type(module).__module__.startswith("torch.")}
     scopes: dict[str, Mapping[str, object]] = {kind.__name__: vars(kind) for kind in classes}
     scopes |= {
         kind.__module__: vars(sys.modules[kind.__module__]) for kind in classes if kind.__module__ in sys.modules

@@ -29,6 +29,7 @@ class Call:
     packing: Packing = "positional"
     keys: tuple[str, ...] = ()  # of the inputs, where the packing names them
     taken: tuple[str, ...] = ()  # the outputs or layers to give; by default all outputs
+    pair: int | None = None  # this input and the next are one positional argument, as an LSTM's (h, c) is
 
     def __call__(self, *inputs: torch.Tensor) -> dict[str, torch.Tensor]:
         if not self.taken:
@@ -45,6 +46,8 @@ class Call:
     def result(self, *inputs: torch.Tensor) -> Any:
         """What the method returns, as it is."""
         function = self.module if self.method == "forward" else getattr(self.module, self.method)
+        if (at := self.pair) is not None:
+            return function(*inputs[:at], inputs[at : at + 2], *inputs[at + 2 :])
         if self.packing in ("positional", "tuple"):
             return function(*inputs) if self.packing == "positional" else function(inputs)
         named = dict(zip(self.keys, inputs, strict=True))
@@ -163,7 +166,7 @@ def _copied(model: nn.Module) -> nn.Module:
     try:
         return copy.deepcopy(model, dict(shared))
     except Exception:  # the user's objects may raise anything
-        modules = {id(module): module for module in model.modules()}
+        modules = {id(module): module for _, module in model.named_modules()}
         for value in (value for module in modules.values() for value in vars(module).values()):
             try:
                 copy.deepcopy(value, shared | modules)

@@ -10,6 +10,7 @@ from nnconvert._model.inputs import BATCH, Dynamic
 from nnconvert._model.random_inputs import random_inputs
 from nnconvert._model.tensor import Shape
 from nnconvert._runtime.examples import Examples, outputs_for
+from nnconvert._runtime.recurrent import state_positions, states_of
 from nnconvert._wording import shape_text
 
 Place = tuple[int, int]  # an input, and one of its axes
@@ -55,12 +56,12 @@ class SizeProbe:
         """The batch first. Raises UnsupportedError for a listed axis that the model fixes."""
         if not isinstance(dynamic, str):
             return self.listed_axes(listed_places(self._ports, dynamic))
-        batch = _batch_places(self._ports) if dynamic != "none" else ()
+        batch = self._batch_places() if dynamic != "none" else ()
         others = [place for place in _places(self._ports) if place not in batch] if dynamic == "auto" else []
         return self._find(batch, others, is_listed=False)
 
     def listed_axes(self, places: Sequence[Place]) -> list[Axis]:
-        batch = tuple(place for place in _batch_places(self._ports) if place in places)
+        batch = tuple(place for place in self._batch_places() if place in places)
         axes = self._find(batch, [place for place in places if place not in batch], is_listed=True)
         for position, axis in places:
             if not any((position, axis) in found.places for found in axes):
@@ -101,6 +102,19 @@ class SizeProbe:
             below = [(lowest - 1) // step * step for step in _STEPS] if lowest > 2 else []
             for sizes in (above, below):
                 yield from (self.shapes(dict.fromkeys(axis.places, size)) for size in self._first(axis.places, sizes))
+
+    def _batch_places(self) -> tuple[Place, ...]:
+        """The first axes of the inputs that start like the first. A recurrent state has its batch second."""
+        ports = self._ports
+        states = [n for n in state_positions([port.name for port in ports]) if len(ports[n].shape) == 3]
+        for axis in (0, 1) if states and any(states_of(self._examples.call.module)) else ():
+            size = ports[states[0]].shape[1]
+            places = tuple(
+                p for p in _places(ports) if p[1] == (1 if p[0] in states else axis) and self._size(p) == size
+            )
+            if (0, axis) in places and self._first(places, [size + 1]):
+                return places
+        return tuple((n, 0) for n, port in enumerate(ports) if port.shape and port.shape[:1] == ports[0].shape[:1])
 
     def _find(self, batch: tuple[Place, ...], others: Sequence[Place], is_listed: bool) -> list[Axis]:
         """An axis that cannot vary alone may do so with its like in other inputs, or with all others of its size."""
@@ -176,11 +190,6 @@ def _rounded_up(size: int, step: int) -> int:
 
 def _places(ports: Sequence[Port]) -> list[Place]:
     return [(position, axis) for position, port in enumerate(ports) for axis in range(len(port.shape))]
-
-
-def _batch_places(ports: Sequence[Port]) -> tuple[Place, ...]:
-    """The first axes of the inputs that start like the first."""
-    return tuple((n, 0) for n, port in enumerate(ports) if port.shape and port.shape[:1] == ports[0].shape[:1])
 
 
 def listed_places(ports: Sequence[Port], axes: Sequence[int]) -> list[Place]:

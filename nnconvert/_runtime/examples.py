@@ -20,6 +20,7 @@ from nnconvert._model.tensor import Shape
 from nnconvert._runtime.call import Call, to_input
 from nnconvert._runtime.foreign_code import CodeError
 from nnconvert._runtime.input_search import guess_inputs, weighted_layers
+from nnconvert._runtime.recurrent import state_positions
 from nnconvert._wording import listing
 
 _INPUT_TYPES = (FLOAT32, INT64, BOOL)
@@ -50,8 +51,9 @@ def find_examples(
     call, evidence = Call(model, method), None
     if typed is None:
         guess = guess_inputs(call, hints)
-        calls = [replace(call, packing="tuple" if guess.is_one_argument else "positional")]
-        specs, evidence = [InputSpec(None, spec.shape) for spec in guess.inputs], guess.evidence
+        calls = [guess.packed(call)]
+        # Only a dtype that follows from an argument's name is kept: trials cannot show that of an unused one.
+        specs, evidence = [InputSpec(None, s.shape, s.dtype if s.name else None) for s in guess.inputs], guess.evidence
     else:
         calls, specs = list(_packings(call, typed)), list(typed)
     try:
@@ -93,6 +95,8 @@ def _packings(call: Call, typed: Sequence[InputSpec]) -> Iterator[Call]:
     takes_one = sum(parameters.values()) == 1
     if takes_one and len(typed) > len(parameters):
         yield replace(call, packing="tuple")
+    if len(typed) == len(parameters) + 1 > 2:
+        yield from (replace(call, pair=at) for at in state_positions(list(parameters)) or [len(parameters) - 1])
     yield call
     if takes_one:
         yield replace(call, packing="tuple")
@@ -125,6 +129,8 @@ def _names(call: Call, specs: Sequence[InputSpec]) -> list[str]:
     own = list(call.keys or call.parameters())
     if call.packing == "tuple" and len(specs) > 1:
         own = [f"{own[0]}{position}" for position in range(len(specs))]
+    if call.pair is not None:
+        own[call.pair : call.pair + 1] = [f"{own[call.pair]}{position}" for position in range(2)]
     return [own[position] if position < len(own) else f"input{position}" for position in range(len(specs))]
 
 

@@ -31,7 +31,7 @@ def require_sizes(model: nn.Module) -> None:
 
 
 def _xavier(model: nn.Module) -> None:
-    for module in model.modules():
+    for _, module in model.named_modules():
         if isinstance(module, _ConvNd):
             nn.init.xavier_uniform_(module.weight, nn.init.calculate_gain("relu"))
         elif isinstance(module, nn.Linear):

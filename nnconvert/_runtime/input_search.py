@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from itertools import count
+from itertools import count, cycle, product
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +20,8 @@ from nnconvert._model.tensor import Shape
 from nnconvert._runtime.call import Call, flatten
 from nnconvert._runtime.dataflow import Dataflow
 from nnconvert._runtime.foreign_code import CodeError, guarded
-from nnconvert._wording import shape_text
+from nnconvert._runtime.recurrent import state_positions, states_of
+from nnconvert._wording import listing, shape_text
 
 # Usual sizes for one, two and three spatial axes, the likeliest first.
 _SIZES = {
@@ -28,7 +29,7 @@ _SIZES = {
     2: (224, 32, 28, 64, 128, 256, 96, 48, 16, 8, 112, 227, 299, 384, 512),
     3: (32, 16, 8, 64),
 }
-_SEQUENCE_LENGTH, _SMALL_PICTURE = 16, 64
+_SEQUENCE_LENGTH, _SMALL_PICTURE, _FRAMES = 16, 64, 4
 # For an input that meets no layer with weights first: a picture, a waveform, a vector, a label.
 _USUAL_INPUTS = (
     InputSpec(None, (1, 3, 224, 224), dynamic=(2, 3)),
@@ -38,6 +39,14 @@ _USUAL_INPUTS = (
     InputSpec(None, (1,), INT64),
 )
 _MOST_TRIALS, _MOST_SECONDS, _MOST_ELEMENTS = 400, 60, 1 << 26
+_LENGTHS = re.compile(r"(?i)(^|_)len(s|gths?)?$")
+_TAKEN_APART = re.compile(r"not enough values to unpack \(expected (\d), got 1\)")  # a tuple was expected
+_SYNONYMS = tuple(
+    map(
+        re.compile,
+        ("^n?z$|noise|latent", "^y$|label|class|cond", "state|^obs", "^act(ion)?s?$", "^h$|^hid", "^x$|^input"),
+    )
+)
 _ASK = "Give each input's whole shape with --input-shape, as in --input-shape 1,3,224,224."
 
 
@@ -53,6 +62,10 @@ class Guess(NamedTuple):
     inputs: tuple[InputSpec, ...]
     evidence: str | None = None
     is_one_argument: bool = False
+    pair: int | None = None
+
+    def packed(self, call: Call) -> Call:
+        return replace(call, packing="tuple" if self.is_one_argument else "positional", pair=self.pair)
 
 
 @dataclass
@@ -60,6 +73,7 @@ class _Trial:
     problem: str | None = None
     outputs: list[Shape] = field(default_factory=list)
     passed: int = 0  # layers with weights
+    is_unbatched: bool = False  # a layer for sequences got one without a batch
     first: dict[int, tuple[Layer, Shape]] = field(
         default_factory=dict
     )  # the layer that an input met alone, and as what
@@ -69,23 +83,27 @@ class _Trial:
 def guess_inputs(call: Call, hints: Sequence[InputHint]) -> Guess:
     """The trial that came furthest is varied first."""
     call, order, deadline = call.fresh(), count(), time.monotonic() + _MOST_SECONDS
+    widths = [hint for hint in hints if hint.inputs and hint.inputs[0].name]
+    hints = [hint for hint in hints if hint not in widths]
     queue = [(-math.inf, next(order), guess) for guess in _first_guesses(call, hints)]
     tried: set[object] = set()
     furthest = _Trial(passed=-1)
     while queue and len(tried) < _MOST_TRIALS and time.monotonic() < deadline:
         guess = heapq.heappop(queue)[2]
-        key = (guess.is_one_argument, *((spec.shape, spec.dtype) for spec in guess.inputs))
+        key = (guess.is_one_argument, guess.pair, *((spec.shape, spec.dtype) for spec in guess.inputs))
         if key in tried or any(math.prod(spec.shape) > _MOST_ELEMENTS for spec in guess.inputs):
             continue
         tried.add(key)
         trial = _try(call, guess)
         if trial.problem is None:
-            _check_split(call, guess, trial)
+            guess = _as_sequence(call, guess, trial, hints) or _shared_out(call, guess, trial, widths)
             return _smaller_picture(call, guess, trial) or _as_one_sample(call, guess, trial)
         furthest = max(furthest, trial, key=lambda one: one.passed)
-        for varied in _variations(guess, trial, hints):
+        for varied in _variations(guess, trial, hints, next(weighted_layers(call.module), None)):
             heapq.heappush(queue, (-trial.passed, next(order), varied))
-    raise UsageError("\n".join(filter(None, ["cannot work out the input shape.", furthest.problem, _ASK])))
+    names = _required(call)
+    problem = f"cannot work out the input shape{f's of {listing(names)}' if names[1:] else ''}."
+    raise UsageError("\n".join(filter(None, [problem, furthest.problem, _ASK])))
 
 
 def weighted_layers(model: nn.Module) -> Iterator[Layer]:
@@ -95,20 +113,50 @@ def weighted_layers(model: nn.Module) -> Iterator[Layer]:
                 yield Layer(getattr(module, "original_name", type(module).__name__), module, matrix)
 
 
+def _required(call: Call) -> list[str]:
+    return [name for name, is_required in call.parameters().items() if is_required]
+
+
 def _first_guesses(call: Call, hints: Sequence[InputHint]) -> Iterator[Guess]:
-    required = sum(call.parameters().values()) or 1
-    layer = next(weighted_layers(call.module), None)
+    names = _required(call)
+    required, layer = len(names) or 1, next(weighted_layers(call.module), None)
+
+    def for_each(spec: InputSpec) -> tuple[InputSpec, ...]:
+        return spec, *(InputSpec(name, (1,), INT64) if _LENGTHS.search(name) else spec for name in names[1:])
+
     for hint in hints:
         if hint.inputs:
             for inputs in (_with_batch_of_one(hint.inputs), hint.inputs):
                 yield Guess(inputs, hint.evidence, is_one_argument=False)
                 yield from [Guess(inputs, hint.evidence, is_one_argument=True)] if required == 1 else []
         elif layer:
-            yield from (Guess((spec,) * required, hint.evidence) for spec in _at_size(layer, hint.size))
+            yield from (Guess(for_each(spec), hint.evidence) for spec in _at_size(layer, hint.size))
     usual = list(_usual(layer)) if layer else []
     if layer and _is_lookup(layer):  # before a lone index, which broadcasting lets through
         usual[1:1] = [InputSpec(None, (1, length), INT64) for length in _table_lengths(call.module)]
-    yield from (Guess((spec,) * required) for spec in (usual if required == 1 else usual[:1]))
+    elif layer and layer.matrix.ndim == 2:
+        usual += [InputSpec(None, (1, length, _width(layer))) for length in _table_lengths(call.module)]
+    yield from _with_state(call, usual)
+    yield from (Guess(for_each(spec)) for spec in (usual if required == 1 else usual[:1]))
+
+
+def _with_state(call: Call, usual: Sequence[InputSpec]) -> Iterator[Guess]:
+    """The arguments that are named like a state get that of a recurrent layer. A sequence comes before one step."""
+    names = _required(call)
+    places = state_positions(names)
+    for state in dict.fromkeys(states_of(call.module)) if places else ():
+        for spec in sorted(usual[:2], key=lambda spec: not spec.dynamic):
+            leads = [spec]
+            if spec.dynamic == (1,):
+                leads.insert(not state.is_time_first, InputSpec(None, (spec.shape[1], 1, *spec.shape[2:]), spec.dtype))
+                leads.append(InputSpec(None, (1, 1, *spec.shape[2:]), spec.dtype))
+            for lead in leads:
+                inputs = [lead] * len(names)
+                for position, shape in zip(places, cycle(state.shapes)):
+                    inputs[position] = InputSpec(None, shape)
+                if is_pair := len(places) < len(state.shapes):
+                    inputs.insert(places[0] + 1, InputSpec(None, state.shapes[1]))
+                yield Guess(tuple(inputs), pair=places[0] if is_pair else None)
 
 
 def _table_lengths(model: nn.Module) -> list[int]:
@@ -138,21 +186,31 @@ def _usual(layer: Layer) -> Iterator[InputSpec]:
         yield from (InputSpec(None, (1, _SEQUENCE_LENGTH), INT64, (1,)), InputSpec(None, (1,), INT64))
     elif rank == 0:
         specs = [InputSpec(None, (1, width)), InputSpec(None, (1, _SEQUENCE_LENGTH, width), dynamic=(1,))]
-        yield from (
-            specs if hasattr(layer.module, "weight") else specs[::-1]
-        )  # recurrent layers and attention have others
+        if isinstance(layer.module, nn.RNNBase) and width == 1:  # forward may add the one feature to a series
+            specs.insert(1, InputSpec(None, (1, _SEQUENCE_LENGTH), dynamic=(1,)))
+        yield from specs if hasattr(layer.module, "weight") else specs[::-1]  # those for sequences have other weights
     else:
         latent = (1,) if "Transpose" in layer.kind else ()
         for size in (*latent, *_SIZES.get(rank, ())):
             yield InputSpec(None, (1, width, *[size] * rank), dynamic=tuple(range(2, 2 + rank)))
 
 
+def _layouts(layer: Layer, hints: Sequence[InputHint]) -> Iterator[tuple[InputSpec, str | None]]:
+    is_recurrent = isinstance(layer.module, nn.RNNBase)
+    if rank := 1 if is_recurrent else layer.matrix.ndim - 2:
+        usual = (_SEQUENCE_LENGTH,) if is_recurrent else _SIZES.get(rank, (1,))[:1] * rank
+        for size, evidence in [*((h.size, h.evidence) for h in hints if len(h.size) == rank), (usual, None)]:
+            yield from ((other, evidence) for other in _other_layouts(layer, size))
+
+
 def _other_layouts(layer: Layer, size: Shape) -> Iterator[InputSpec]:
-    """Channels last, or none: forward may move or add that axis before a convolution."""
+    """Channels last, or none: forward may move or add that axis before the layer. Or it takes frames one by one."""
     free = tuple(range(1, 1 + len(size)))
     if _width(layer) == 1:
         yield InputSpec(None, (1, *size), dynamic=free)
     yield InputSpec(None, (1, *size, _width(layer)), dynamic=free)
+    if len(size) == 2:
+        yield InputSpec(None, (1, _FRAMES, _width(layer), *size), dynamic=(3, 4))
 
 
 def _at_size(layer: Layer, size: Shape) -> Iterator[InputSpec]:
@@ -161,7 +219,7 @@ def _at_size(layer: Layer, size: Shape) -> Iterator[InputSpec]:
     for sizes in dict.fromkeys([size, size[::-1]]):
         if _is_lookup(layer):
             yield from [InputSpec(None, (1, *sizes), INT64)] if len(sizes) == 1 else []
-        elif len(sizes) == rank:
+        elif len(sizes) == rank and "Transpose" not in layer.kind:  # a generator's size is that of its output
             yield InputSpec(None, (1, width, *sizes))
         elif len(sizes) == 2 and width in (math.prod(sizes), 3 * math.prod(sizes)):  # a picture that is flattened
             yield InputSpec(None, (1, width // math.prod(sizes), *sizes))
@@ -169,7 +227,13 @@ def _at_size(layer: Layer, size: Shape) -> Iterator[InputSpec]:
             yield InputSpec(None, (1, *sizes, width))
 
 
-def _variations(guess: Guess, trial: _Trial, hints: Sequence[InputHint]) -> Iterator[Guess]:
+def _variations(guess: Guess, trial: _Trial, hints: Sequence[InputHint], layer: Layer | None) -> Iterator[Guess]:
+    """`layer` is the model's first."""
+    if len(guess.inputs) == 1 and (parts := _TAKEN_APART.search(trial.problem or "")):
+        yield Guess(guess.inputs * int(parts[1]), is_one_argument=True)
+    if layer and not trial.first and guess.inputs[0].dynamic:
+        for other, evidence in _layouts(layer, hints):
+            yield guess._replace(inputs=(other, *guess.inputs[1:]), evidence=evidence)
     for position, spec in enumerate(guess.inputs):
         if trial.stuck and trial.stuck[2] and position not in trial.stuck[2]:
             continue
@@ -187,15 +251,15 @@ def _alternatives(
             yield spec._replace(dtype=INT64), guess.evidence
         yield from ((other, hint.evidence) for hint in hints if hint.size for other in _at_size(layer, hint.size))
         yield from ((other, None) for other in _usual(layer))
-        if rank := layer.matrix.ndim - 2:
-            sizes = [(hint.size, hint.evidence) for hint in hints if len(hint.size) == rank]
-            for size, evidence in [*sizes, (_SIZES.get(rank, (1,))[:1] * rank, None)]:
-                yield from ((other, evidence) for other in _other_layouts(layer, size))
+        yield from _layouts(layer, hints)
     if trial.stuck:
         yield from ((other, None) for other in _solved(spec, *trial.stuck[:2]))
     if position not in trial.first:
         lead = guess.inputs[0]
         alike = [InputSpec(None, lead.shape), *(InputSpec(None, lead.shape[:2], dtype) for dtype in (None, BOOL))]
+        for hint in (hint for hint in hints if hint.size and not position):
+            leads = [(1,), (1, 1)] if len(hint.size) == 1 else [(1, 3), (1, 1)]
+            yield from ((InputSpec(None, (*axes, *hint.size)), hint.evidence) for axes in leads)
         yield from ((other, None) for other in (*alike, *_USUAL_INPUTS))
 
 
@@ -217,19 +281,63 @@ def _solved(spec: InputSpec, layer: Layer, received: Shape) -> Iterator[InputSpe
             yield spec._replace(shape=tuple(shape))
 
 
-def _check_split(call: Call, guess: Guess, trial: _Trial) -> None:
-    """Of inputs that are joined before any layer, the weights show only the sum of the sizes."""
+def _shared_out(call: Call, guess: Guess, trial: _Trial, widths: Sequence[InputHint]) -> Guess:
+    """Of inputs that are joined before any layer, the weights show only the total. `widths` may tell more."""
     joined = [n for n, spec in enumerate(guess.inputs) if n not in trial.first and len(spec.shape) == 2]
-    if guess.evidence or len(joined) < 2:
-        return
-    inputs = list(guess.inputs)
-    widest, other = sorted(joined, key=lambda n: -inputs[n].shape[1])[:2]
-    for position, change in ((widest, -1), (other, 1)):
-        batch, width = inputs[position].shape
-        inputs[position] = inputs[position]._replace(shape=(batch, width + change))
-    if inputs[widest].shape[1] and _try(call, guess._replace(inputs=tuple(inputs))).problem is None:
-        total = sum(guess.inputs[n].shape[1] for n in joined)
+    if len(joined) < 2 or guess.evidence:
+        return guess
+
+    def resized(sizes: dict[int, int]) -> Guess | None:
+        inputs = tuple(
+            s._replace(shape=(s.shape[0], sizes[n])) if n in sizes else s for n, s in enumerate(guess.inputs)
+        )
+        other = guess._replace(inputs=inputs)
+        return other if min(sizes.values()) > 0 and _try(call, other).problem is None else None
+
+    own = {n: guess.inputs[n].shape[1] for n in joined}
+    widest, other = sorted(own, key=lambda n: -own[n])[:2]
+    if not resized({widest: own[widest] - 1, other: own[other] + 1}):
+        return guess
+    total, names = sum(own.values()), dict(enumerate(call.parameters()))
+    stated = {
+        (n, hint.inputs[0].shape[1]): hint.evidence
+        for n in joined
+        for hint in widths
+        if _meaning(names.get(n, "")) == _meaning(hint.inputs[0].name or "") and hint.inputs[0].shape[1] < total
+    }
+    splits = {}  # the sizes of one must be stated, or of all but one
+    for sizes in product(*([size for at, size in stated if at == n] or [None] for n in joined)):
+        rest = total - sum(filter(None, sizes))
+        if sizes.count(None) == (rest != 0) and (
+            found := resized({n: s or rest for n, s in zip(joined, sizes, strict=True)})
+        ):
+            splits[sizes] = found._replace(
+                evidence=listing([stated[n, s] for n, s in zip(joined, sizes, strict=True) if s])
+            )
+    if len(splits) != 1:
         raise UsageError(f"the inputs have {total} features together, and nothing shows how many each has.\n{_ASK}")
+    return splits.popitem()[1]
+
+
+def _meaning(name: str) -> object:
+    return next((pattern for pattern in _SYNONYMS if pattern.search(name.lower())), name.lower().rstrip("s"))
+
+
+def _as_sequence(call: Call, guess: Guess, trial: _Trial, hints: Sequence[InputHint]) -> Guess | None:
+    """One vector may run by accident: a layer for sequences takes it as one without a batch, or it is broadcast."""
+    (spec, *others), layer = guess.inputs, trial.first.get(0, (None,))[0]
+    if others or len(spec.shape) != 2 or not layer or _is_lookup(layer) or spec.shape[1] != _width(layer):
+        return None
+    if guess.evidence or (
+        not trial.is_unbatched and not _try(call, Guess((InputSpec(None, (2, _width(layer))),))).problem
+    ):
+        return None
+    lengths = [(hint.size[0], hint.evidence) for hint in hints if len(hint.size) == 1]
+    for length, evidence in [*lengths, *((n, None) for n in (_SEQUENCE_LENGTH, *_table_lengths(call.module)))]:
+        one, two = (Guess((InputSpec(None, (batch, length, _width(layer))),), evidence) for batch in (1, 2))
+        if not (_try(call, one).problem or _try(call, two).problem):
+            return one
+    return None
 
 
 def _smaller_picture(call: Call, guess: Guess, trial: _Trial) -> Guess | None:
@@ -262,6 +370,7 @@ def _try(call: Call, guess: Guess) -> _Trial:
         if tensors := flatten(args):
             origins = flow.origins(tensors[0])
             trial.stuck = layer, tuple(tensors[0].shape), origins
+            trial.is_unbatched |= tensors[0].ndim == 2 and isinstance(layer.module, nn.RNNBase | nn.MultiheadAttention)
             if len(origins) == 1:
                 trial.first.setdefault(min(origins), trial.stuck[:2])
 
@@ -277,7 +386,7 @@ def _try(call: Call, guess: Guess) -> _Trial:
                     hooks.enter_context(before)
                     hooks.enter_context(layer.module.register_forward_hook(leaving))
             with flow:
-                result = replace(call, packing="tuple" if guess.is_one_argument else "positional").result(*inputs)
+                result = guess.packed(call).result(*inputs)
         trial.outputs = [tuple(tensor.shape) for tensor in flatten(result)]
         trial.problem = None if trial.outputs else f"{doing} gave no tensor."
     except CodeError as error:

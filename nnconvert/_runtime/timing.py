@@ -37,7 +37,7 @@ class Timer:
         trained: list[torch.Tensor] = [p for p in model.parameters() if p.is_floating_point()]
         for tensor in trained or [x for x in self._inputs if x.is_floating_point()]:
             tensor.requires_grad_(backward)
-        for module in model.modules():
+        for _, module in model.named_modules():
             plain = {name: x.to(device) for name, x in vars(module).items() if isinstance(x, torch.Tensor)}
             vars(module).update(plain)  # `Module.to` moves only parameters and buffers
             if isinstance(module, nn.RNNBase):

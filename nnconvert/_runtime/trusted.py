@@ -80,7 +80,7 @@ class FlatProgram(nn.Module):
         """A program cannot be copied, but gives a new module each time."""
         fresh = copy.copy(self)
         fresh._modules = {"graph": in_float32(self.program.module())}
-        for module in fresh.modules():
+        for _, module in fresh.named_modules():
             module._buffers = {name: None if x is None else x.clone() for name, x in module._buffers.items()}
         return fresh
 

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from nnconvert import UsageError
+from nnconvert._runtime.examples import find_examples
 from tests.projects import NET, found, saved, write
 
 
@@ -19,6 +21,10 @@ from tests.projects import NET, found, saved, write
         ("cv2.resize(image, (94, 24))", (24, 94)),
         ("p.add_argument('--img-size', default=[40, 50])", (40, 50)),
         ("IMG_H = 12\nIMG_W = 18", (12, 18)),
+        ("class Config:\n    IMAGE_SIZE = (12, 18)", (12, 18)),
+        ("def predict(x):\n    return net(x.view(-1, 7, 4))", [(1, 7, 4)]),
+        ("def predict(data):\n    x = prepare(data)  # (batch, 1, 140)\n    return net(x)", [(1, 1, 140)]),
+        ("data = datasets.FashionMNIST('.')", (28, 28)),
     ],
 )
 def test_the_best_hint(script, hint):
@@ -26,6 +32,27 @@ def test_the_best_hint(script, hint):
     saved(NET, "Net()")
     best = found().hints[0]
     assert ([spec.shape for spec in best.inputs] or best.size) == hint
+
+
+JOINED = """
+class Net(nn.Module):
+    def __init__(self, latent_dim, num_classes):
+        super().__init__()
+        self.fc = nn.Linear(latent_dim + num_classes, 2)
+
+    def forward(self, z, labels):
+        return self.fc(torch.cat([z, labels], 1))
+"""
+
+
+def test_stated_sizes_share_out_the_features_of_joined_inputs_and_solved_ones_do_not():
+    write({"net.py": JOINED, "a.py": "from net import Net\nnet = Net(7, 3)"})
+    saved(JOINED, "Net(7, 3)")
+    given = found()
+    assert [port.shape for port in find_examples(given.module, None, given.hints).ports] == [(1, 7), (1, 3)]
+    Path("a.py").unlink()
+    with pytest.raises(UsageError, match="10 features together"):
+        find_examples((given := found()).module, None, given.hints)
 
 
 def test_the_refusal_names_the_project_without_running_it_or_torch():

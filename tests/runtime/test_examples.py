@@ -27,6 +27,16 @@ def flattening(size):
     return nn.Sequential(nn.Conv2d(2, 1, 1), nn.Flatten(), nn.Linear(size * size, 3))
 
 
+def taking_apart(m, x):
+    first, second = x
+    return m.a(first) + m.b(second)
+
+
+def frame_by_frame(m, x):
+    batch, frames, channels, height, width = x.shape
+    return m.conv(x.view(batch * frames, channels, height, width))
+
+
 GUESSES = {
     "a usual size": (flattening(28), [((1, 2, 28, 28), "float32")]),
     "a size that only the last layer shows": (flattening(37), [((1, 2, 37, 37), "float32")]),
@@ -49,6 +59,27 @@ GUESSES = {
         model(lambda m, x: m.head(m.conv(x).mean((2, 3))), head=nn.Linear(5, 2), conv=nn.Conv2d(3, 5, 1)),
         [((1, 3, 224, 224), "float32")],
     ),
+    "a sequence, where one step would be broadcast": (
+        model(lambda m, x: (m.fc(x) + m.pos.weight[None])[:, -1], fc=nn.Linear(3, 4), pos=nn.Embedding(12, 4)),
+        [((1, 12, 3), "float32")],
+    ),
+    "a sequence, where one step would pass for one without a batch": (
+        model(lambda m, x: m.rnn(m.fc(x))[0], fc=nn.Linear(3, 4), rnn=nn.GRU(4, 2, batch_first=True)),
+        [((1, 16, 3), "float32")],
+    ),
+    "a series that gets its one feature in forward": (
+        model(lambda m, x: m.rnn(x[..., None])[0][:, -1, :], rnn=nn.GRU(1, 2, batch_first=True)),
+        [((1, 16), "float32")],
+    ),
+    "lengths that are not used": (
+        model(lambda m, x, lengths: m.rnn(x)[0], rnn=nn.GRU(3, 2, batch_first=True)),
+        [((1, 16, 3), "float32"), ((1,), "int64")],
+    ),
+    "a tuple that forward takes apart": (
+        model(taking_apart, a=nn.Linear(3, 2), b=nn.Linear(5, 2)),
+        [((1, 3), "float32"), ((1, 5), "float32")],
+    ),
+    "frames": (model(frame_by_frame, conv=nn.Conv2d(3, 1, 1)), [((1, 4, 3, 224, 224), "float32")]),
     "a picture and a vector": (
         model(
             lambda m, picture, speeds, scale=1: m.head(torch.cat([m.conv(picture).mean((2, 3)), speeds], 1)),
@@ -64,6 +95,39 @@ GUESSES = {
 def test_the_input_is_guessed(case):
     net, wanted = GUESSES[case]
     assert described(find_examples(net, None)) == wanted
+
+
+def stepping(m, x, hidden):
+    return m.rnn(m.words(x), hidden)
+
+
+RECURRENT = {
+    "a pair": (
+        stepping,
+        nn.LSTM(3, 5, 2, batch_first=True),
+        {"x": (1, 16), "hidden0": (2, 1, 5), "hidden1": (2, 1, 5)},
+    ),
+    "time first": (stepping, nn.GRU(3, 5), {"x": (16, 1), "hidden": (1, 1, 5)}),
+    "a cell": (stepping, nn.LSTMCell(3, 5), {"x": (1,), "hidden0": (1, 5), "hidden1": (1, 5)}),
+    "apart, one step a call": (
+        lambda m, x, h, c: m.rnn(m.words(x).view(1, len(x), 3), (h, c)),
+        nn.LSTM(3, 5, bidirectional=True),
+        {"x": (1,), "h": (2, 1, 5), "c": (2, 1, 5)},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", RECURRENT)
+@pytest.mark.parametrize("is_typed", [False, True])
+def test_a_recurrent_state_is_an_input_with_the_same_batch(case, is_typed):
+    forward, rnn, wanted = RECURRENT[case]
+    net = model(forward, words=nn.Embedding(9, 3), rnn=rnn)
+    examples = find_examples(net, parse_inputs(list(wanted.values())) if is_typed else None)
+    if case == "apart, one step a call" and not is_typed:
+        wanted = wanted | {"x": (1, 1)}
+    assert {port.name: port.shape for port in examples.ports} == wanted
+    batch = SizeProbe(examples).free_axes("auto")[0]
+    assert (batch.name, len(batch.places), batch.places[-1][1]) == ("batch", len(wanted), int(case != "a cell"))
 
 
 def test_a_latent_beside_a_label_is_float():
@@ -89,6 +153,16 @@ def test_how_features_are_shared_out_among_joined_inputs_is_not_guessed():
     net = model(lambda m, x, hidden: m.fc(torch.cat([x, hidden], 1)), fc=nn.Linear(210, 2))
     with pytest.raises(UsageError, match="210 features together"):
         find_examples(net, None)
+
+
+def test_a_stated_length_counts_where_the_first_step_has_no_weights():
+    net = model(lambda m, x: m.conv(x.unfold(1, 10, 10)[:, None]), conv=nn.Conv2d(1, 1, 3))
+    assert described(find_examples(net, None, [InputHint("nb_samp", size=(640,))])) == [((1, 640), "float32")]
+
+
+def test_the_size_of_a_generators_pictures_is_not_that_of_its_input():
+    examples = find_examples(nn.ConvTranspose2d(6, 3, 4), None, [InputHint("a resize", size=(64, 64))])
+    assert described(examples) == [((1, 6, 1, 1), "float32")]
 
 
 def test_numbers_that_are_cast_to_indices_are_indices_within_the_table():

@@ -1,7 +1,7 @@
 """The model of a checkpoint, from the project that --code names."""
 
 import ast
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -13,7 +13,9 @@ from nnconvert._forward.built_model import ModelOrigin, UserModel
 from nnconvert._forward.model_code import ModelCode
 from nnconvert._forward.project import choice, report, typed, whole
 from nnconvert._forward.project.factories import Factory, defaults_of, factory_of
-from nnconvert._forward.project.hints import find_hints
+from nnconvert._forward.project.hints import find_hints, width_hints
+from nnconvert._forward.project.inference import follow_inference
+from nnconvert._forward.project.loose_sizes import with_loose_sizes
 from nnconvert._forward.project.matching import MOST_UNLIKELY, Candidate, find_candidates, parts_with_a_class, views
 from nnconvert._forward.project.passed_over import passed_over, require_no_inference_class
 from nnconvert._forward.project.project import Project
@@ -53,10 +55,8 @@ def build_from_project(
     except choice.OpenChoiceError as error:
         raise report.open_choice(project, error.fits, command) from None
     except choice.NoForwardError as error:
-        problem = (
-            f"the weights fit {error.name}, which has no {use.method or 'forward'}. Name a --method, or take a part:"
-        )
-        raise UsageError("\n".join([problem, *report.part_commands(error.parts, command)])) from None
+        problem = f"the weights fit {error.name}, which has no {use.method or 'forward'}. Take a part or a method:"
+        raise UsageError("\n".join([problem, *(f"  {command} {flag}" for flag in error.flags)])) from None
 
 
 def _restored(project: Project, checkpoint: Checkpoint, code: ModelCode, use: choice.Use) -> UserModel:
@@ -98,8 +98,9 @@ def _searched(
     search = Search(project, tensors, typed.typed_arguments(project, code.args, code.trust_code), progress)
     try:
         for factories in _rounds(search, tensors, code.model):
-            if not search.fits:
-                search.run(factories)
+            search.run(factories)
+            if search.fits:
+                break
         fits = choice.contenders(search)
     except OutOfTimeError:
         raise report.out_of_time(search, command) from None
@@ -112,6 +113,7 @@ def _searched(
         require_no_inference_class(project, fits[0], tensors, command)
     first = fits[0].start
     hints = find_hints(project, first.factory, first.site, fits[0].values, first.evidence)
+    hints += width_hints(project, fits[0])
     make = partial(choice.build, search, tensors=tensors, use=use)
     fit = choice.choose(fits, make, use, hints)
     model, load_notes = make(fit)
@@ -125,6 +127,7 @@ def _searched(
         choice.require_no_chance(model, partial(make, fit), use, hints)
     origin = report.origin_of(project, fit)
     notes = [*report.notes_on(search, fit, origin, len(fits) - 1), *stand_ins, *load_notes, *unlike]
+    notes += follow_inference(project, fit.start.factory, model, code.method)
     return UserModel(model, notes, origin, hints)
 
 
@@ -135,7 +138,13 @@ def _rounds(search: Search, tensors: Mapping[str, Tensor], model: str | None) ->
     by_prefix = views(tensors)
     recipes = partial(find_recipes, project, by_prefix=by_prefix)
     if model is not None:
-        yield _named(search, model, candidates, tensors, recipes({c.node.name for c in candidates}))
+        named = [c for c in candidates if (c.path, c.node.name) == typed.locate(project, model)]
+        try:
+            yield _named(search, model, candidates, tensors, recipes({c.node.name for c in candidates}))
+        except CodeError:
+            if not any(_factories(search, named, with_loose_sizes)):
+                raise
+        yield [*_factories(search, named, with_loose_sizes)]
         return
     names = {candidate.node.name for candidate in candidates if candidate.is_likely}
     likely = [candidate for candidate in candidates if candidate.is_likely and not _adds_numpy(candidate.node, names)]
@@ -147,13 +156,16 @@ def _rounds(search: Search, tensors: Mapping[str, Tensor], model: str | None) ->
     yield [*_factories(search, likely), *early]
     unlikely = [candidate for candidate in candidates if candidate not in likely][:MOST_UNLIKELY]
     yield [*_factories(search, unlikely), *(recipe for recipe in made if recipe not in early)]
+    yield [*_factories(search, likely, with_loose_sizes)]
 
 
-def _factories(search: Search, candidates: list[Candidate]) -> Iterator[Factory]:
+def _factories(
+    search: Search, candidates: list[Candidate], made: Callable[[Project, Candidate], Factory | None] = factory_of
+) -> Iterator[Factory]:
     for candidate in candidates:
         search.check_time()
         try:
-            yield from filter(None, [factory_of(search.project, candidate)])
+            yield from filter(None, [made(search.project, candidate)])
         except (CodeError, MissingPackageError) as error:
             search.failures[search.project.label(candidate.path, candidate.node.name)] = str(error)
 

@@ -21,7 +21,7 @@ from nnconvert._runtime.load_weights import load_weights
 from nnconvert._runtime.prepare import prepared
 from nnconvert._runtime.project import trial
 from nnconvert._runtime.project.stand_ins import MissingPackageError
-from nnconvert._wording import listing
+from nnconvert._wording import listing, quoted
 
 if TYPE_CHECKING:
     from torch import nn
@@ -32,6 +32,7 @@ _SAME_WITHIN = 1e-4  # of the largest output; copies of one class agree to the b
 NO_EFFECT = re.compile(  # arguments that do not bear on inference
     r"(?i)drop|pretrain|init|^lr$|learning|decay|momentum|device|inplace|seed|verbose|freeze|frozen|path|_dir$"
 )
+_RUNS = re.compile(r"act$|forward|predict|infer|generate|sample|encode|decode|(get|select)_action")
 _MODE = re.compile(r"(?i)train|test|phase|^mode$|eval|infer|deploy|export")
 
 
@@ -55,10 +56,10 @@ class OpenChoiceError(Exception):
 
 
 class NoForwardError(Exception):
-    """The class that fits only holds `parts`."""
+    """The class that fits only holds parts and other methods. Each of `flags` takes one."""
 
-    def __init__(self, name: str, parts: list[str]) -> None:
-        self.name, self.parts = name, parts
+    def __init__(self, name: str, flags: list[str]) -> None:
+        self.name, self.flags = name, flags
 
 
 def contenders(search: Search) -> list[Attempt]:
@@ -84,10 +85,18 @@ def build(search: Search, fit: Attempt, tensors: Mapping[str, Tensor], use: Use)
             name for name, part in model.named_children() if part.state_dict() and not is_beside_the_model(f"{name}.")
         ]
         if len(parts) != 1:
-            raise NoForwardError(factory.name, parts)
+            raise NoForwardError(factory.name, _ways_in(model, parts))
         notes.append(f"{type(model).__name__} has no {use.method or 'forward'}, so its {parts[0]} was taken.")
         model = model.get_submodule(parts[0])
     return Built(model, notes)
+
+
+def _ways_in(model: "nn.Module", parts: list[str]) -> list[str]:
+    """A part that is a plain Sequential has no class that --module could find."""
+    is_stock = {part: type(model.get_submodule(part)).__module__.startswith("torch.") for part in parts}
+    methods = [name for name in vars(type(model)) if _RUNS.match(name) and trial.has_method(model, name)]
+    flags = [f"--{'method' if is_stock[part] else 'module'} {quoted(part)}" for part in parts]
+    return [*flags, *(f"--method {name}" for name in methods)][:MOST_COMPARED]
 
 
 def choose(fits: list[Attempt], make: Callable[[Attempt], Built], use: Use, hints: Sequence[InputHint]) -> Attempt:

@@ -94,16 +94,10 @@ def parser_evidence(files: Files) -> list[Evidence]:
 
 def command_evidence(files: Files) -> Evidence:
     """The flags on which all agree of the commands, in READMEs and shell scripts, that name the checkpoint."""
-    commands = []
-    for path in files.manuals[:MOST_CONFIGS]:
-        for line in files.text(path).replace("\\\n", " ").splitlines():
-            if "python" in line and files.names_checkpoint(line):
-                commands.append(
-                    {
-                        name.replace("-", "_"): _flag_value(text.lstrip("=").split())
-                        for name, text in _FLAG.findall(line)
-                    }
-                )
+    commands = [
+        {name.replace("-", "_"): _flag_value(text.lstrip("=").split()) for name, text in _FLAG.findall(line)}
+        for line in files.commands
+    ]
     merged = {name: value for command in commands for name, value in command.items()}
     agreed = {name: value for name, value in merged.items() if all(c.get(name, value) == value for c in commands)}
     return Evidence("a command in the project's manual", agreed)

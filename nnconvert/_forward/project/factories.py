@@ -28,6 +28,7 @@ class Factory:
     node: Definition | None = None
     trees: list[ast.AST] = field(default_factory=list)  # the code that uses its arguments
     builds: "Factory | None" = None
+    is_loose: bool = False  # it is the class `node`, with the sizes that it reads from its script as arguments
 
     @property
     def is_class(self) -> bool:

@@ -20,6 +20,7 @@ _NEVER_CODE = {"__pycache__", "node_modules", "site-packages", "dist-packages"}
 _ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta"}
 _DATA_NAMES = {"data", "dataset", "datasets", "images", "imgs", "wandb"}
 _MANY_ENTRIES = 500
+_MOST_MANUALS = 200
 _DEFINITION = re.compile(r"\n[ \t]*class +(\w+)")
 
 
@@ -32,7 +33,7 @@ class Files:
         if not full.is_dir() and not (full.is_file() and full.suffix.lower() in CODE_SUFFIXES):
             raise UsageError(f"--code takes a folder, a .py file or a notebook, and {place} is none of them.")
         self.root = full if full.is_dir() else full.parent
-        found, self.other_names = _walk(full, most) if full.is_dir() else ([full], set())
+        found, self.other_names = _walk(full, most) if full.is_dir() else ([full], {})
         near = set(checkpoint.resolve().parents)
         found.sort(key=lambda path: (-len(near.intersection(path.parents)), len(path.parts), path))
         self.code = [path for path in found if path.suffix.lower() in CODE_SUFFIXES]
@@ -64,6 +65,34 @@ class Files:
         name = self.checkpoint.name
         return name in text and bool(re.search(rf"(?<![\w.-]){re.escape(name)}(?!\w)", text))
 
+    @cached_property
+    def own_folder(self) -> str:
+        """Where the project has several files of the checkpoint's name, the end of the path that tells it apart."""
+        folder = self.checkpoint.resolve().parent
+        others = [other for other in self.other_names.get(self.checkpoint.name, ()) if other != folder]
+        for count in (
+            range(1, len(folder.parts) - len(self.root.parts) + 1) if others and self.root in folder.parents else ()
+        ):
+            if all(other.parts[-count:] != folder.parts[-count:] for other in others):
+                return "/".join(folder.parts[-count:])
+        return ""
+
+    @cached_property
+    def commands(self) -> list[str]:
+        """The lines of READMEs and shell scripts that run Python on the checkpoint, or on the folder that marks it."""
+        texts = (self.text(path).replace("\\\n", " ") for path in self.manuals[:_MOST_MANUALS])
+        lines = [line for text in texts for line in text.splitlines() if "python" in line]
+        in_folder = re.compile(
+            rf"(?<![\w.-]){re.escape(self.own_folder)}(?:/?(?![\w./-])|/{re.escape(self.checkpoint.name)})"
+        )
+        marked = [line for line in lines if self.own_folder and in_folder.search(line)]
+        return marked or [line for line in lines if self.names_checkpoint(line)]
+
+    def is_run_on_checkpoint(self, script: Path) -> bool:
+        """By a command that tells the checkpoint from its namesakes."""
+        lines = [line for line in self.commands if self.own_folder in line] if self.own_folder else []
+        return any(re.search(rf"(?<![\w.-]){re.escape(script.name)}\b", line) for line in lines)
+
     def shown(self, path: Path) -> str:
         return os.path.relpath(path, self.root)
 
@@ -80,10 +109,10 @@ class Files:
         return dict(homes)
 
 
-def _walk(root: Path, most: int) -> tuple[list[Path], set[str]]:
-    """The code and config files, and the names of the other files."""
+def _walk(root: Path, most: int) -> tuple[list[Path], dict[str, list[Path]]]:
+    """The code and config files, and the names of the other files with the folders that hold one."""
     found: list[Path] = []
-    others: set[str] = set()
+    others: dict[str, list[Path]] = {}
     pending = deque([root])
     code_files = seen = 0
     while pending:
@@ -110,7 +139,7 @@ def _walk(root: Path, most: int) -> tuple[list[Path], set[str]]:
             if entry.is_dir(follow_symlinks=False):
                 pending.append(Path(entry.path))
             elif (largest := _LARGEST.get(Path(entry.name).suffix.lower())) is None:
-                others.add(entry.name)
+                others.setdefault(entry.name, []).append(folder)
             elif entry.is_file() and entry.stat().st_size <= largest:
                 found.append(Path(entry.path))
     return found, others

@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from nnconvert._forward.project.evidence import Evidence, config_evidence
 from nnconvert._forward.project.factories import Factory
 from nnconvert._forward.project.project import Place, Project
 from nnconvert._forward.project.sites import Site, find_sites, nearness
+from nnconvert._forward.project.solver import Attempt
+from nnconvert._forward.project.starts import CONFIG_FILE
 from nnconvert._model.inputs import InputHint, InputSpec
 from nnconvert._model.tensor import Shape
 from nnconvert._runtime.project.source import calls_in, dotted_name, last_name
@@ -24,6 +27,13 @@ _SIZE = re.compile(r"(?i)(im|img|image|input|crop|in|inp)_?(size|sz|shape|res|re
 _LENGTH = re.compile(
     r"(?i)(max_?)?(seq(uence)?_?len(gth)?|len(gth)?)|nb_samp|(segment|chunk|clip)_(size|length|samples)|block_size|window_size|look_?back"
 )
+_WIDTH = re.compile(r"(\w+?)_?(?:dims?|size|dimension)|(?:n|num|dim)_?(\w+)")
+_COMMENTED_SHAPE = re.compile(r"#[^(\[]*[(\[] *\w+((?: *, *\d+)+) *[)\]]")  # as in `# (batch, 1, 140)`
+_DATA_SETS = dict.fromkeys(("MNIST", "FashionMNIST", "KMNIST", "EMNIST"), 28) | {
+    "CIFAR10": 32,
+    "CIFAR100": 32,
+    "SVHN": 32,
+}
 _HEIGHT = re.compile(r"(?i)((im|img|image|input|crop)_?(h|height)|height)")
 
 
@@ -44,20 +54,45 @@ def find_hints(
     for path in paths[:_MOST_FILES]:
         hints += _in_file(project, path)
     hints += _named_sizes(Evidence("its defaults", factory.defaults))
+    for path in [path for path in project.files.code if CONFIG_FILE.fullmatch(path.stem)][:_MOST_FILES]:
+        hints += _named_sizes(_constants(project, path))
     for config in config_evidence(project.files, ["input_size", "img_size", "image_size", "INPUT_HEIGHT", "height"])[
         :3
     ]:
         hints += _named_sizes(config)
     for path in project.files.mentioning([*_CROPS, "resize"], _MOST_FILES):
         hints += _in_file(project, path) if path not in paths else []
+    for path in project.files.mentioning(_DATA_SETS, _MOST_FILES):
+        names = (last_name(call.func) for call, _ in project.calls(path))
+        hints += [
+            InputHint(f"the size of {name}", size=(_DATA_SETS[name],) * 2) for name in names if name in _DATA_SETS
+        ]
     distinct = {hint[1:]: hint for hint in reversed(hints)}
     return tuple(distinct[key] for key in dict.fromkeys(hint[1:] for hint in hints))[:_MOST_HINTS]
+
+
+def width_hints(project: Project, fit: Attempt) -> tuple[InputHint, ...]:
+    """Stated sizes such as `noise_dim`, each as an input of that name. They share out the features of joined inputs."""
+    factory, solved = fit.start.factory, {knob[0] for knob in fit.invented | fit.changed}
+    values = dict(_constants(project, factory.path).tree) if factory.path else {}
+    for name, value in (factory.defaults | fit.values).items():
+        values |= value if isinstance(value, dict) else {name: value}
+        values |= dict.fromkeys(value if isinstance(value, dict) else [name]) if name in solved else {}
+    return tuple(
+        InputHint(name, (InputSpec(word[1] or word[2], (1, value)),))
+        for name, value in values.items()
+        if type(value) is int and value > 0 and (word := _WIDTH.fullmatch(str(name).lower()))
+    )
 
 
 def _example_calls(project: Project, site: Site) -> Iterator[InputHint]:
     """`model(torch.randn(...))`, and calls such as `summary(model, ...)` and `torch.onnx.export(model, ...)`."""
     for call, place in project.calls(site.place.path):
-        if place.function is not site.place.function or end_of(call) < end_of(site.call):
+        if place.function is site.place.function:
+            is_in_reach = end_of(call) >= end_of(site.call)
+        else:
+            is_in_reach = site.place.function is None or site.variable.startswith("self.")
+        if not is_in_reach:
             continue
         arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
         if _is_model(call.func, site):
@@ -85,15 +120,21 @@ def _made_shape(project: Project, node: ast.expr, place: Place) -> Shape:
     if isinstance(node, ast.Name):
         steps = [s for s in project.scope(place).steps if node.id in s.binds and end_of(s.node) <= start_of(node)]
         calls = [call for step in reversed(steps[-2:]) for call in calls_in(step.node)]
+        last: ast.stmt | ast.expr = steps[-1].node if steps else node
     else:
-        calls = list(calls_in(node))
+        calls, last = list(calls_in(node)), node
     for call in calls:
         if last_name(call.func) in _MAKERS and dotted_name(call.func).startswith(("torch.", "np.")):
             sizes = [keyword.value for keyword in call.keywords if keyword.arg == "size"] or call.args
             return _shape(
                 project, sizes[-1:] if last_name(call.func) == "randint" else sizes, place, batch_may_vary=True
             )
-    return ()
+    for call in calls_in(last):
+        if last_name(call.func) in ("view", "reshape") and len(shape := _shape(project, call.args, place, True)) > 1:
+            return shape
+    line = project.files.text(place.path).split("\n")[end_of(last)[0] - 1]
+    comment = _COMMENTED_SHAPE.search(line) if last is not node else None
+    return _as_shape([1, *map(int, re.findall(r"\d+", comment[1]))]) if comment else ()
 
 
 def _shape(project: Project, nodes: Sequence[ast.expr], place: Place, batch_may_vary: bool = False) -> Shape:
@@ -131,14 +172,19 @@ def _in_file(project: Project, path: Path) -> Iterator[InputHint]:
         if len(size) in (1, 2):  # OpenCV and Pillow put the width first
             yield InputHint(project.line(path, call), size=(size[::-1] if name.endswith("resize") else size * 2)[:2])
     yield from (hint for parser in project.parsers if parser.path == path for hint in _named_sizes(parser))
-    constants = {
-        step.node.targets[0].id: step.node.value.value
-        for step in project.scope(Place(path)).steps
-        if isinstance(step.node, ast.Assign)
-        and isinstance(step.node.targets[0], ast.Name)
-        and isinstance(step.node.value, ast.Constant)
-    }
-    yield from _named_sizes(Evidence(project.files.shown(path), constants))
+    yield from _named_sizes(_constants(project, path))
+
+
+def _constants(project: Project, path: Path) -> Evidence:
+    """The literals that a file assigns at its top level, or in the body of a class."""
+    found = {}
+    for step in project.scope(Place(path)).steps:
+        for node in step.node.body if isinstance(step.node, ast.ClassDef) else [step.node]:
+            match node:
+                case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
+                    with suppress(ValueError, TypeError):
+                        found[name] = ast.literal_eval(value) if not isinstance(value, ast.Dict) else None
+    return Evidence(project.files.shown(path), found)
 
 
 def _asserted(project: Project, path: Path, definition: Definition) -> Iterator[InputHint]:

@@ -19,7 +19,7 @@ from nnconvert._runtime.project.importer import DEFINITION_SECONDS, Importer
 from nnconvert._runtime.project.scope import Scope, UndefinedError
 from nnconvert._runtime.project.source import dotted_name, last_name
 from nnconvert._runtime.project.stand_ins import Absent, MissingPackageError, Settings
-from nnconvert._runtime.project.steps import Definition, Guard
+from nnconvert._runtime.project.steps import Definition, Guard, Position
 from nnconvert._runtime.project.substitutes import StoredText
 from nnconvert._runtime.project.trial import Fields, is_module, trying
 from nnconvert._runtime.replacing import replacing
@@ -104,13 +104,13 @@ class Project:
             is_last = not any(node.name in later.binds for later in scope.steps[scope.steps.index(step) + 1 :])
             return scope.final(node.name) if is_last and not step.guards else scope.run(step)[node.name]
 
-    def value(self, node: ast.expr, place: Place) -> Any:
+    def value(self, node: ast.expr, place: Place, position: Position | None = None) -> Any:
         """UNKNOWN where it depends on what cannot be had, or on work that is not done."""
         if isinstance(node, ast.Constant):
             return node.value
         try:
             with replacing(self.importer, "stood_in", {}), trying("evaluating", self.root, EXPRESSION_SECONDS):
-                value = self.scope(place).evaluate(node)
+                value = self.scope(place).evaluate(node, position)
                 return UNKNOWN if isinstance(value, Absent | _Instance) else as_data(value)
         except (CodeError, MissingPackageError):
             return UNKNOWN

@@ -58,7 +58,7 @@ def notes_on(search: Search, fit: Attempt, origin: ModelOrigin, rivals: int) -> 
 
 def stand_in_notes(project: Project, model: "nn.Module") -> list[str]:
     """For the files that define the model's classes."""
-    kinds = {kind for module in model.modules() for kind in type(module).__mro__}
+    kinds = {kind for _, module in model.named_modules() for kind in type(module).__mro__}
     paths = {project.importer.path_of(kind.__module__) for kind in kinds}
     names = list(dict.fromkeys(name for path, name in project.importer.stood_in if path in paths))
     return [f"did without what is not installed: {listing(names, 3)}."] if names else []

@@ -69,8 +69,10 @@ def nearness(project: Project, site: Site) -> int:
     """2 if the model or its branch is tied to the checkpoint's name, 1 if its file is, -1 if only to others'."""
     files = project.files
     text = files.text(site.place.path)
+    if files.is_run_on_checkpoint(site.place.path):
+        return 2
     if not files.names_checkpoint(text):
-        return -bool(files.other_names.intersection(_WEIGHT_FILE.findall(text)))
+        return -bool(files.other_names.keys() & _WEIGHT_FILE.findall(text))
     around: list[ast.AST] = [site.call]
     for guard in site.place.guards[-1:]:
         if isinstance(guard.branching, ast.If) and not is_main_guard(guard.branching):
@@ -123,6 +125,8 @@ def _calls(project: Project, call: ast.Call, place: Place, factory: Factory, spe
     if called is UNKNOWN and is_picked:
         keywords = [keyword.arg for keyword in call.keywords if keyword.arg]
         return bool(keywords) and all(keyword in factory.defaults for keyword in keywords)
+    if factory.is_loose and isinstance(called, type):
+        return (project.importer.path_of(called.__module__), called.__name__) == (factory.path, factory.name)
     return called is UNKNOWN or called is factory.make
 
 

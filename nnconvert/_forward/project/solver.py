@@ -129,7 +129,11 @@ class Solver:
                         other = self.overruled(other, [knob])
                         if other.distance < stuck.distance:
                             return self.escaped(self.solved(other, True))
-        return stuck
+        small = stuck  # made-up sizes that are added up may each be too large for the sum
+        for knob in stuck.invented if not stuck.fits else ():
+            with suppress(LookupError, TypeError):
+                small = (type(self.value_of(small, knob)) is int and self._tried(small, knob, 1)) or small
+        return small if small is not stuck and (small := self.solved(small, False)).fits else stuck
 
     def rivals(self, fit: Attempt) -> Iterator[Attempt]:
         """Other fits that differ in a value which only the tensors vouch for."""

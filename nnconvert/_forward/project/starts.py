@@ -22,7 +22,7 @@ _MOST_SECTIONS = 3
 _MOST_TABLE_FILES = 8
 _MERGES = re.compile(r"merge_from_file|update_config|cfg_from_file|OmegaConf\.merge|yaml\.")
 _READS_CONFIG = re.compile(r"(?i)yaml|json|toml|conf|cfg")
-_CONFIG_FILE = re.compile(r"\w*(config|cfg|settings|hparams)s?")
+CONFIG_FILE = re.compile(r"\w*(config|cfg|settings|hparams)s?")
 _SETTINGS_NAME = re.compile(r"(?i)(\w+_)?(args|opts?|options|cfg|conf|config|configs|h?params|hps?|settings)|h")
 
 
@@ -114,10 +114,12 @@ def _from_configs(project: Project, incomplete: list[Start], bare: Start, sites:
     ]
     if incomplete or bare.unknown or (not sites and any(is_settings(factory, name) for name in factory.defaults)):
         with_tables += filter(None, [factory.path, *(start.site.place.path for start in incomplete if start.site)])
-        with_tables += [path for path in files.code if _CONFIG_FILE.fullmatch(path.stem)][:_MOST_TABLE_FILES]
+        with_tables += [path for path in files.code if CONFIG_FILE.fullmatch(path.stem)][:_MOST_TABLE_FILES]
     tables = [table for path in dict.fromkeys(with_tables) for table in project.tables(path)]
     reads_configs = not sites or any(not s.is_literal and _READS_CONFIG.search(files.text(s.place.path)) for s in sites)
-    for config in (project.commands, *config_evidence(files, words), *tables):
+    is_scripted = bool(sites) and any(map(files.is_run_on_checkpoint, files.code))  # then its call has those options
+    is_scripted &= not any(files.is_run_on_checkpoint(start.site.place.path) for start in incomplete if start.site)
+    for config in (*([] if is_scripted else [project.commands]), *config_evidence(files, words), *tables):
         is_named = _belongs_to_checkpoint(project, config)
         names_factory = factory.name in {re.split("[.:]", text)[-1] for text in config.strings}
         for base in incomplete or ([bare] if is_named or names_factory or reads_configs else []):

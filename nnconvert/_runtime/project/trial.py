@@ -19,6 +19,7 @@ from nnconvert._runtime.project.hollow import Hollow, hollow
 from nnconvert._runtime.project.stand_ins import Settings
 
 BUILD_SECONDS = 60
+_BASES = ("Module", "LightningModule", "AbsentModule")
 _BOOKKEEPING = set(vars(nn.Module()))
 
 
@@ -95,9 +96,11 @@ def is_module(value: object) -> bool:
 
 
 def has_method(model: nn.Module, name: str) -> bool:
-    """Of its own, not as the placeholder of a base class."""
+    """Not as a placeholder, such as that of a base class. A part counts, since it can be called."""
     owner = next((kind for kind in type(model).__mro__ if name in vars(kind)), nn.Module)
-    return name in vars(model) or owner.__name__ not in ("Module", "LightningModule", "AbsentModule")
+    if getattr(getattr(vars(owner).get(name), "__code__", None), "co_names", None) == ("NotImplementedError",):
+        return False
+    return name in vars(model) or name in model._modules or owner.__name__ not in _BASES
 
 
 def make_up(model: nn.Module) -> list[Any] | None:
