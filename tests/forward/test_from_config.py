@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import timm
 import torch
@@ -61,6 +62,14 @@ def test_generation_through_the_cache_gives_the_library_s_tokens_past_a_sliding_
     wanted = model.generate(**text, max_new_tokens=12, do_sample=False, pad_token_id=0)[:, 5:]
     assert len(wanted.unique()) > 4
     np.testing.assert_array_equal(greedy_through_cache(graph, *text.values(), 12), wanted)
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_an_embedding_that_the_head_shares_is_stored_once(is_tied):
+    model, text = saved("LlamaForCausalLM", **SMALL, tie_word_embeddings=is_tied), padded_text(2, 7)
+    nnconvert.export("m", "m.onnx", verify=False)
+    assert sum(99 in tensor.dims for tensor in onnx.load("m.onnx").graph.initializer) == (1 if is_tied else 2)
+    assert gap(Graph("m.onnx")(**text)["logits"], model(**text).logits) < CLOSE
 
 
 def test_a_mixture_of_experts_takes_any_batch_and_leaves_some_experts_idle():

@@ -18,6 +18,7 @@ from nnconvert._runtime.examples import Examples
 from nnconvert._runtime.hub.calls import ModelCall
 from nnconvert._runtime.hub.experts import each_expert_in_turn
 from nnconvert._runtime.hub.inputs import setting
+from nnconvert._runtime.hub.tied import tie_embeddings
 from nnconvert._runtime.torch_export import (
     Capture,
     Exporter,
@@ -85,6 +86,7 @@ def _by_tracing(
             f"torch cannot export the model, which decides by a tensor in Python ({reads[0]}). "
             "Try a part of it, with --take-output."
         )
+    tie_embeddings(model.graph)
     return Capture(model, taps, {}, not any(node.op_type in _COUNTING for node in model.graph))
 
 
