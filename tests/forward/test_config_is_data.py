@@ -176,5 +176,5 @@ def test_sentence_modules_are_never_imported(kind, activation, message):
 def test_without_the_library_the_error_says_what_to_install(monkeypatch):
     bert()
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(nnconvert.UnsupportedError, match=r"pip install 'nnconvert\[hub\]'"):
+    with pytest.raises(nnconvert.UnsupportedError, match="pip install transformers"):
         built()

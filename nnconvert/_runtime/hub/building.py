@@ -13,9 +13,7 @@ from nnconvert._errors import UnsupportedError
 from nnconvert._model.tensor import Tensor
 from nnconvert._runtime.foreign_code import guarded
 from nnconvert._runtime.quiet import quiet
-from nnconvert._wording import quoted
 
-INSTALL = f"Install it with: pip install {quoted('nnconvert[hub]')}"
 _MOST_MODULES = 200_000
 # An embedding is made up to four times before it is tied, and a missing head deserves a better message than this.
 _MOST_COPIES, _SPARE_PARAMETERS = 5, 200_000_000
@@ -25,7 +23,10 @@ _MOST_COPIES, _SPARE_PARAMETERS = 5, 200_000_000
 def building(library: str, name: str, tensors: Mapping[str, Tensor]) -> Iterator[None]:
     """Any failure becomes one error. Staying offline backs up `as_data`, for fields that it does not know."""
     if find_spec(library) is None:
-        raise UnsupportedError(f"its config names {name}, and {library}, which builds it, is not installed.\n{INSTALL}")
+        raise UnsupportedError(
+            f"its config names {name}, and {library}, which builds it, is not installed.\n"
+            f"Install it with: pip install {library}"
+        )
     with ExitStack() as stack:
         advice = f"Check config.json. A newer {library} may be needed, or the model's own code with --code."
         stack.enter_context(guarded(f"building {name} with {library}", advice, on_cpu=False))
