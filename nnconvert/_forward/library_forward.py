@@ -23,7 +23,8 @@ from nnconvert._runtime.hub.inputs import candidates
 from nnconvert._runtime.hub.library_model import Interface, SideFiles
 from nnconvert._runtime.hub.sentence import ALONE, SentenceModule, build_sentence_modules
 from nnconvert._runtime.hub.timm_model import build_timm, timm_interfaces
-from nnconvert._runtime.hub.transformers_model import Built, build_transformers, require_unused
+from nnconvert._runtime.hub.transformers_model import build_transformers, require_unused
+from nnconvert._runtime.load_pretrained import Loaded
 
 
 def library_forward(
@@ -91,7 +92,7 @@ def _weights_in(folder: Source) -> dict[str, Any]:
         return select(folder.shown_as, read_contents(folder.shown_as), None, all_tensors=False).tensors
 
 
-def _with_sentence_modules(built: Built, modules: list[SentenceModule], settings: dict[str, Any]) -> Built:
+def _with_sentence_modules(built: Loaded, modules: list[SentenceModule], settings: dict[str, Any]) -> Loaded:
     model, notes = built.model, list(built.notes)
     model.sentence_modules = build_sentence_modules(modules, settings.get("truncate_dim"))
     if any(name.startswith("pooler.") for name in built.missing):

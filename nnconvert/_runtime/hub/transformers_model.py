@@ -4,14 +4,13 @@ import json
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from nnconvert._errors import UnsupportedError, UsageError
-from nnconvert._model.cast import dequantized
+from nnconvert._errors import UnsupportedError
 from nnconvert._model.random_inputs import random_inputs
 from nnconvert._model.tensor import Tensor
 from nnconvert._runtime.call import flatten
@@ -19,21 +18,15 @@ from nnconvert._runtime.foreign_code import guarded
 from nnconvert._runtime.hub.building import building
 from nnconvert._runtime.hub.config import as_data
 from nnconvert._runtime.hub.library_model import Interface
-from nnconvert._runtime.tensors import to_torch
-from nnconvert._wording import listing, plural, shape_text, suggestion
+from nnconvert._runtime.load_pretrained import Loaded, from_state, lacking_error, torch_state
+from nnconvert._wording import suggestion
 
 _ADVICE = "Check that config.json belongs to these weights."
 
 
-class Built(NamedTuple):
-    model: Any
-    missing: list[str]  # the tensors that the file lacks
-    notes: list[str]
-
-
 def build_transformers(
     config: dict[str, Any], tensors: Mapping[str, Tensor], *, headless: bool, trusted_code: Path | None
-) -> Built:
+) -> Loaded:
     """`headless` builds the bare encoder, whatever class the config names. `trusted_code` is where `auto_map` leads."""
     data, notes = as_data(config), []
     name = str(next(iter(config.get("architectures") or ()), None) or config.get("model_type"))
@@ -45,23 +38,10 @@ def build_transformers(
             if config.get("auto_map"):
                 notes.append(f"built transformers' {kind.__name__}; --trust-code runs the folder's own code instead.")
         settings = _config_object(kind, data)
-    state = {key: _in_float32(tensor) for key, tensor in tensors.items()}  # not offline: the file may be remote
+    state = torch_state(tensors)  # not offline: the file may be remote
     with building("transformers", name, tensors):
-        model, report = kind.from_pretrained(
-            None,
-            config=settings,
-            state_dict=state,
-            dtype=torch.float32,
-            use_kernels=False,
-            ignore_mismatched_sizes=True,  # to be told which
-            output_loading_info=True,
-        )
-    if mismatched := sorted(report["mismatched_keys"]):
-        sizes = [f"{key} is {shape_text(a)} in the file, {shape_text(b)} in the model" for key, a, b in mismatched]
-        raise UsageError("\n".join([f"the weights do not fit {kind.__name__}:", *sizes[:3], _ADVICE]))
-    if left := sorted(key for key in report["unexpected_keys"] if not key.endswith("num_batches_tracked")):
-        notes.append(f"left {plural(len(left), 'tensor')} that {kind.__name__} has no place for: {listing(left, 3)}")
-    return Built(model, sorted(report["missing_keys"]), notes)
+        loaded = from_state(kind, settings, state, torch.float32, _ADVICE)
+    return loaded._replace(notes=[*notes, *loaded.notes])
 
 
 def require_unused(missing: Collection[str], interface: Interface) -> None:
@@ -73,10 +53,7 @@ def require_unused(missing: Collection[str], interface: Interface) -> None:
     with guarded("running the model in PyTorch"), _Uses() as uses:
         call.run(random_inputs(interface.ports))
     if needed := [name for name in missing if name in state and id(state[name]) in uses.seen]:
-        raise UsageError(
-            f"the file lacks {plural(len(needed), 'tensor')} of {type(call.module).__name__}, "
-            f"which transformers would fill at random: {listing(needed, 3)}.\n{_ADVICE}"
-        )
+        raise lacking_error(call.module, needed, _ADVICE)
 
 
 class _Uses(TorchFunctionMode):
@@ -140,10 +117,3 @@ def _config_object(kind: Any, data: dict[str, Any]) -> Any:
     with tempfile.TemporaryDirectory(prefix="nnconvert-") as folder:
         Path(folder, "config.json").write_text(json.dumps(data), "utf-8")
         return kind.config_class.from_pretrained(folder)
-
-
-def _in_float32(tensor: Tensor) -> torch.Tensor:
-    if tensor.storage is None:
-        raise UsageError("the file holds the shapes of its tensors, but not their values.")
-    values = to_torch(dequantized(tensor))
-    return values.float() if values.is_floating_point() else values
