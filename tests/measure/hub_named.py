@@ -1,7 +1,8 @@
 """Exports well-known models from the Hub, and compares each with its library at other sizes. It needs the network.
 
 python -m tests.measure.hub_named [--optimum PYTHON] [REPOSITORY...]
-With --optimum, the exporter that is installed for that Python runs in place of ours.
+With --optimum, the exporter that is installed for that Python runs in place of ours. Each exporter is timed as a whole
+command, with its imports and its own verification.
 """
 
 import os
@@ -16,7 +17,6 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 
-import nnconvert
 from tests.hub_models import Graph, gap, greedy_through_cache
 
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -81,23 +81,30 @@ def same_tokens(graph, model, folder):
     return f"{(found == wanted).sum(1).tolist()} of 30 tokens"
 
 
+def timed(*command):
+    start, wall = os.times(), time.perf_counter()
+    done = subprocess.run(command, capture_output=True, text=True)
+    seconds = sum(os.times()[2:4]) - sum(start[2:4])
+    return done, f"exit {done.returncode}, {seconds:.0f} s CPU, {time.perf_counter() - wall:.0f} s wall"
+
+
 def with_ours(repository, folder, out):
-    start = time.process_time()
-    result = nnconvert.export(folder, f"{out}/", to="onnx", kv_cache=repository == CHAT)
-    seconds, shapes = time.process_time() - start, [value.shape for value in result.inputs[:1]]
+    flags = ["--kv-cache"] if repository == CHAT else []
+    done, facts = timed(sys.executable, "-m", "nnconvert", "export", folder, "--onnx", "-o", f"{out}/", *flags)
+    if done.returncode:
+        return f"{facts} {done.stderr}"
     with torch.no_grad():
-        compared = comparison(repository, folder, result.files)
-    return f"{seconds:.0f} s, {result.bytes / 1e6:.0f} MB, {result.proof.level}, {compared}, {shapes} {result.notes}"
+        compared = comparison(repository, folder, sorted(Path(out).glob("*.onnx"), reverse=True))  # the encoder first
+    return f"{facts}, {megabytes(out)}, {compared}\n{done.stdout}{done.stderr}"
 
 
 def with_optimum(python, repository, folder, out):
-    start = os.times()
-    command = [python, "-m", "optimum.exporters.onnx", "-m", folder, "--task", TASKS[repository], out]
-    done = subprocess.run(command, capture_output=True, text=True)
-    seconds = sum(os.times()[2:4]) - sum(start[2:4])
-    size = sum(file.stat().st_size for file in Path(out).glob("*.onnx*"))
-    last_words = done.stderr.strip().rpartition("\n")[2][:200]
-    return f"{seconds:.0f} s with imports, {size / 1e6:.0f} MB, exit {done.returncode} {last_words}"
+    done, facts = timed(python, "-m", "optimum.exporters.onnx", "-m", folder, "--task", TASKS[repository], out)
+    return f"{facts}, {megabytes(out)}\n{done.stderr[-600:]}"
+
+
+def megabytes(out):
+    return f"{sum(file.stat().st_size for file in Path(out).glob('*.onnx*')) / 1e6:.0f} MB"
 
 
 def main(*given):
@@ -108,10 +115,7 @@ def main(*given):
         wanted = {"allow_patterns": ["*.json", "model.safetensors", "*.txt", "*.model"]}
         folder = snapshot_download(repository, ignore_patterns=["onnx/*", "openvino/*", "coreml/*"], **wanted)
         with tempfile.TemporaryDirectory() as out:
-            try:
-                line = with_optimum(python, repository, folder, out) if python else with_ours(repository, folder, out)
-            except nnconvert.NnconvertError as error:
-                line = f"refused: {error}"
+            line = with_optimum(python, repository, folder, out) if python else with_ours(repository, folder, out)
         print(f"{repository}: {line}", flush=True)
 
 

@@ -1,11 +1,14 @@
 """Exports architectures drawn at random, and compares each file with its library on inputs of this script's own.
 
 python -m tests.measure.hub_random transformers|timm [NAME...]
+SEED in the environment gives another draw.
 """
 
 import inspect
+import multiprocessing
+import os
 import random
-import signal
+import resource
 import sys
 import tempfile
 import time
@@ -13,6 +16,7 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
+import onnxscript  # noqa: F401  (imported once, not by each process)
 import timm
 import torch
 import transformers
@@ -22,7 +26,7 @@ import nnconvert
 from tests.generate.architecture_table import weightless
 from tests.hub_models import Graph, gap, padded_text
 
-SEED, COUNT, TOLERANCE, MOST_SECONDS = 0, 40, 1e-3, 60
+SEED, COUNT, TOLERANCE, MOST_SECONDS = int(os.environ.get("SEED", 0)), 40, 1e-3, 120
 MOST_PARAMETERS = {"transformers": 25_000_000, "timm": 10_000_000}
 TASKS = "MASKED_LM CAUSAL_LM SEQUENCE_CLASSIFICATION TOKEN_CLASSIFICATION QUESTION_ANSWERING SEQ_TO_SEQ_CAUSAL_LM "
 TASKS += "IMAGE_CLASSIFICATION OBJECT_DETECTION SEMANTIC_SEGMENTATION DEPTH_ESTIMATION "
@@ -149,13 +153,10 @@ def largest_gap(model, graph):
 
 
 def outcome(model, folder):
-    signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS, 1)
     try:
         result = nnconvert.export(folder, Path(folder, "model.onnx"))
-    except (nnconvert.NnconvertError, KeyboardInterrupt) as error:
-        return "refused", " ".join(str(error).split())[:300] or f"stopped after {MOST_SECONDS} s"
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
+    except nnconvert.NnconvertError as error:
+        return "refused", " ".join(str(error).split())[:300]
     try:
         error = largest_gap(model, Graph(result.files[0]))
     except Exception as failure:
@@ -164,25 +165,38 @@ def outcome(model, folder):
     return "right" if error < TOLERANCE else "WRONG", facts
 
 
+def attempt(build, name, folder, report):
+    """In a process of its own, which may crash or run out of time. What it reported last then holds."""
+    resource.setrlimit(resource.RLIMIT_CPU, (MOST_SECONDS, MOST_SECONDS))
+    torch.manual_seed(SEED)
+    report(("passed over", "the library did not finish"))
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        try:
+            model = build(name, folder)
+        except Exception as error:
+            return report(("passed over", repr(error)[:80]))
+        report(("stopped", f"by a crash, or after {MOST_SECONDS} s"))
+        start = time.process_time()
+        verdict, facts = outcome(model, folder)
+    return report((verdict, f"{time.process_time() - start:.0f} s  {facts}"))
+
+
 def main(library, *names):
     drawn, build = (some_timm, fresh_timm) if library == "timm" else (some_transformers, tiny_transformer)
-    signal.signal(signal.SIGPROF, signal.default_int_handler)
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
-    counts = Counter()
+    counts, processes = Counter(), multiprocessing.get_context("fork")
     for name in names or drawn():
-        with tempfile.TemporaryDirectory() as folder, torch.no_grad(), warnings.catch_warnings(action="ignore"):
-            torch.manual_seed(SEED)
-            try:
-                model = build(name, folder)
-            except Exception as error:
-                print(f"passed over  {name}: {repr(error)[:80]}", flush=True)
-                continue
-            start = time.process_time()
-            verdict, facts = outcome(model, folder)
-            print(f"{verdict:12} {name} {time.process_time() - start:.0f} s  {facts}", flush=True)
+        reports = processes.SimpleQueue()
+        with tempfile.TemporaryDirectory() as folder:
+            process = processes.Process(target=attempt, args=(build, name, folder, reports.put))
+            process.start()
+            process.join()
+        while not reports.empty():
+            verdict, facts = reports.get()
+        print(f"{verdict:12} {name} {facts}", flush=True)
         counts[verdict] += 1
-        if counts.total() == COUNT:
+        if counts.total() - counts["passed over"] == COUNT:
             break
     print(dict(counts))
 
