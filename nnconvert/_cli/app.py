@@ -1,6 +1,7 @@
 """The program's entry point, and the one place where an error becomes a message and an exit code."""
 
 import gc
+import os
 import signal
 import sys
 import warnings
@@ -26,6 +27,8 @@ from nnconvert._model.address import as_path
 COMMANDS = ("inspect", "export", "shapes", "copy", "merge", "diff", "scaling", "run", "profile", "build")
 # Nearly all that a command makes lives to its end, so the default of 700 only wastes time.
 _OBJECTS_BETWEEN_COLLECTIONS = 500_000
+# Once glibc has freed a block this large, it reuses smaller ones, where it would map and fault in each chunk anew.
+_REUSED_BYTES = 16 << 20
 
 
 def _print_version(wanted: bool) -> None:
@@ -114,6 +117,8 @@ def main() -> None:
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    bytes(_REUSED_BYTES)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's idle threads would spin on the cores that ours need
     code = run(sys.argv[1:])
     gc.freeze()  # spares the search for cycles at exit, which takes long once torch is loaded
     sys.exit(code)

@@ -169,9 +169,9 @@ def _module_list(inspection: Inspection) -> list[Line]:
 def _tensor_list(tensors: list[TensorInfo]) -> list[Line]:
     with_stats, with_hashes = any(tensor.stats for tensor in tensors), any(tensor.sha256 for tensor in tensors)
     titles = ["tensor", "dtype", "shape", *["mean", "std", "min", "max"] * with_stats, *["sha256"] * with_hashes]
-    rows = [heading(*titles, "")]
+    rows, shapes = [heading(*titles, "")], {shape: shape_text(shape) for shape in {t.shape for t in tensors}}
     for tensor in tensors:
-        row: list[Cell] = [tensor.name, tensor.dtype, shape_text(tensor.shape)]
+        row: list[Cell] = [tensor.name, tensor.dtype, shapes[tensor.shape]]
         if with_stats:
             s = tensor.stats
             row += [f"{number:.3g}" for number in (s.mean, s.std, s.min, s.max)] if s else [""] * 4

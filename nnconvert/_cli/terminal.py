@@ -9,7 +9,7 @@ import time
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from nnconvert._errors import OutputError
 from nnconvert._wording import printable
@@ -73,24 +73,37 @@ def table(rows: Sequence[Sequence[Cell]], align: str, shrink: int | None = None)
 
     A rich Table would take a second for 1,000 rows.
     """
-    sizes = [list(map(cell_width, row)) for row in rows]
+    plain = list(map(_is_plain, rows))
+    sizes = [tuple(map(len if is_plain else cell_width, row)) for row, is_plain in zip(rows, plain, strict=True)]
     widths = [max(column) for column in zip(*sizes, strict=True)]
     if shrink is not None and (excess := sum(widths) + 2 * (len(widths) - 1) - screen_width()) > 0:
         room = max(widths[shrink] - excess, _NARROWEST_COLUMN)
         return table([[_cut(c, room) if n == shrink else c for n, c in enumerate(row)] for row in rows], align)
-    lines: list[Line] = []
-    for row, row_sizes in zip(rows, sizes, strict=True):
-        line: list[Cell] = []
-        gap = 0
-        for cell, size, width, side in zip(row, row_sizes, widths, align, strict=False):
-            before = width - size if side == ">" else 0
-            if size:
-                line += " " * (gap + before), cell
-                gap = width - size - before + 2
-            elif width:
-                gap += width + 2
-        lines.append(line)
-    return lines
+    columns = enumerate(zip(widths, align, strict=False))
+    template = "  ".join(f"{{{number}:{side}{width}}}" for number, (width, side) in columns if width)
+    return [
+        template.format(*row).rstrip() if is_plain else _padded(row, row_sizes, widths, align)
+        for row, row_sizes, is_plain in zip(rows, sizes, plain, strict=True)
+    ]
+
+
+def _is_plain(row: Sequence[Any]) -> bool:
+    """Whether it has no style, and each character takes one column."""
+    text = "\0" if Styled in map(type, row) else "".join(row)
+    return text.isascii() and text.isprintable()
+
+
+def _padded(row: Sequence[Cell], sizes: Sequence[int], widths: Sequence[int], align: str) -> Line:
+    line: list[Cell] = []
+    gap = 0
+    for cell, size, width, side in zip(row, sizes, widths, align, strict=False):
+        before = width - size if side == ">" else 0
+        if size:
+            line += " " * (gap + before), cell
+            gap = width - size - before + 2
+        elif width:
+            gap += width + 2
+    return line
 
 
 def heading(*titles: str) -> list[Cell]:
@@ -156,16 +169,21 @@ def _cut(cell: Cell, room: int) -> Cell:
 
 
 def _write(stream: TextIO, lines: Iterable[Line]) -> None:
-    rows = [line if isinstance(line, list) else [line] for line in lines]
+    rows = list(lines)
     if not rows:
         return
     with _reader_may_leave(stream):
         if stream.isatty() and not os.environ.get("NO_COLOR"):
-            _write_in_colour(stream, rows)
+            _write_in_colour(stream, [row if isinstance(row, list) else [row] for row in rows])
         else:
-            plain = ("".join([cell if isinstance(cell, str) else cell.text for cell in row]) for row in rows)
-            stream.write("".join([f"{printable(text)}\n" for text in plain]))
+            stream.write("".join([f"{printable(_without_style(row))}\n" for row in rows]))
         stream.flush()
+
+
+def _without_style(line: Line) -> str:
+    if isinstance(line, str):
+        return line
+    return line.text if isinstance(line, Styled) else "".join(map(_without_style, line))
 
 
 def _write_in_colour(stream: TextIO, rows: list[list[Cell]]) -> None:

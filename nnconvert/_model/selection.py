@@ -203,6 +203,9 @@ def _words(name: str) -> set[str]:
 def select(path: Path, contents: Contents, key: str | None, all_tensors: bool) -> Checkpoint:
     if key is not None and all_tensors:
         raise UsageError("--key and --all exclude each other. Give one of them.")
+    if key is None and _is_flat(contents.root):
+        _limits.TENSORS.check(len(contents.root))
+        return Checkpoint(path, contents, None, dict(contents.root), None)
     top = find_groups(contents.root)
     skipped: list[TensorGroup] = []
     if all_tensors:
@@ -216,6 +219,11 @@ def select(path: Path, contents: Contents, key: str | None, all_tensors: bool) -
     tensors = _named_tensors(chosen, frozenset(skipped))
     module = value if isinstance(value, Module) else None
     return Checkpoint(path, contents, chosen.location.key or None, tensors, module, others=left)
+
+
+def _is_flat(root: object) -> bool:
+    """Named tensors and nothing else, as most files hold. There is nothing to choose then."""
+    return isinstance(root, dict) and all(type(name) is str and name and type(x) is Tensor for name, x in root.items())
 
 
 def narrow(checkpoint: Checkpoint, module: str | None, match: str | None) -> Checkpoint:

@@ -4,6 +4,7 @@ import codecs
 from collections.abc import Callable, Iterable
 from functools import partial
 from mmap import mmap
+from re import Match
 from struct import Struct
 from struct import error as struct_error
 from typing import Any, Protocol
@@ -12,14 +13,17 @@ from nnconvert import _limits
 from nnconvert._errors import UnreadableError, damaged, not_understood, truncated
 from nnconvert._formats.damage import MALFORMED
 from nnconvert._formats.parsing.budget import Budget
+from nnconvert._formats.parsing.tensor_opcodes import integers, memo_index, pattern, read_indices
 from nnconvert._model.record import GlobalName, Record
 
 _U8, _U16, _U32, _U64, _I32, _F64 = map(Struct, ("<B", "<H", "<I", "<Q", "<i", ">d"))
 # Opcodes are charged to the budget in batches. These prices make it run out within a few seconds.
 _BATCH, _BATCH_COST, _SETUP_COST = 100, 50, 30
+_TENSOR_COST = 12
 _LARGE_BYTES = 4096
+_MANY_TENSORS_BYTES = 1 << 15  # below this, compiling their pattern costs more than it saves
 _LONGEST_MEMO_INDEX = 18
-_PUT_LONG, _SMALL_INT = b"rK"
+_PUT_LONG, _SMALL_INT, _TEXT = b"rKX"
 _TEXT_BOOLEANS = {b"00": False, b"01": True}
 
 
@@ -87,10 +91,11 @@ class Unpickler:
             partial(partial, handler) for handler in (self.number, self.sized, self.line, self.blob, self.constant)
         )
         marked = partial(partial, self.marked)
+        mark = self.mark if len(self.data) < _MANY_TENSORS_BYTES else partial(self.mark_or_tensor, pattern().match)
         by_opcode: dict[str, Callable[[int], int]] = {
             "\x80": lambda at: at + 1,  # PROTO
             "\x95": lambda at: at + 8,  # FRAME
-            ".": self.stop, "(": self.mark, "0": self.pop, "1": self.pop_mark, "2": self.duplicate,
+            ".": self.stop, "(": mark, "0": self.pop, "1": self.pop_mark, "2": self.duplicate,
             "N": constant(None), "\x88": constant(True), "\x89": constant(False), ")": constant(()),
             "M": number(_U16), "J": number(_I32), "G": number(_F64),
             "\x8a": sized(_U8, _integer), "\x8b": sized(_U32, _integer),
@@ -128,6 +133,31 @@ class Unpickler:
     def mark(self, at: int) -> int:
         self.marks.append(len(self.stack))
         return at
+
+    def mark_or_tensor(self, match: Callable[[Any, int], Match[bytes] | None], at: int) -> int:
+        """Does what the opcodes of a tensor's arguments would, if those follow."""
+        found = match(self.data, at)
+        if found is None:
+            return self.mark(at)
+        tag, kind, key, p0, device, count, p1, offset, size, p2, stride, p3, grad, hooks, p4, p5 = found.groups()
+        i0, i1, i2, i3, i4, i5 = read_indices(b"".join((p0, p1, p2, p3, p4, p5)))
+        memo = self.memo
+        recall: Callable[[int], Any] = self.recall if self.built else memo.__getitem__
+        tag, kind = recall(memo_index(tag)), recall(memo_index(kind))
+        key = memo[i0] = key[_U32.size :].decode()
+        if device[0] == _TEXT:  # a GPU's name is spelt out each time
+            device_index = _U32.unpack(device[-4:])[0]
+            device = memo[device_index] = device[5:-5].decode()
+        else:
+            device = recall(memo_index(device))
+        identity = memo[i1] = (tag, kind, key, device, integers(count)[0])
+        storage = self.resolve(identity)
+        size, stride = memo[i2], memo[i3] = integers(size), integers(stride)
+        hooks = memo[i4] = self.builder.call(recall(memo_index(hooks)), ())
+        arguments = memo[i5] = (storage, integers(offset)[0], size, stride, grad == b"\x88", hooks)
+        self.stack.append(arguments)
+        self.budget.spend(_TENSOR_COST)
+        return found.end()
 
     def take_from(self, first: int) -> list[Any]:
         items = self.stack[first:]
@@ -235,14 +265,16 @@ class Unpickler:
         self.memo[len(self.memo)] = self.stack[-1]
         return at
 
-    def get(self, index: int, end: int) -> int:
+    def recall(self, index: int) -> Any:
         value = self.memo[index]
-        self.stack.append(self.built.get(value, value) if type(value) is Record else value)
+        return self.built.get(value, value) if type(value) is Record else value
+
+    def get(self, index: int, end: int) -> int:
+        self.stack.append(self.recall(index))
         return end
 
     def get_short(self, at: int) -> int:
-        value = self.memo[self.data[at]]  # `get`, spelt out for speed
-        self.stack.append(self.built.get(value, value) if type(value) is Record else value)
+        self.stack.append(self.recall(self.data[at]))
         return at + 1
 
     def get_long(self, at: int) -> int:

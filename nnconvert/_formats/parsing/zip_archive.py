@@ -1,11 +1,12 @@
 """A zip's directory, with each member as a Storage. `zipfile` is slower, and rejects torch's CRCs of 0."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from io import BufferedReader
 from itertools import pairwise
+from operator import attrgetter
 from struct import Struct
-from typing import NamedTuple
 
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError, blaming, damaged, truncated
@@ -28,7 +29,8 @@ _OTHER_METHODS = {9: "Deflate64", 12: "bzip2", 14: "LZMA", 93: "Zstandard", 95: 
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
 
 
-class Member(NamedTuple):
+@dataclass(slots=True)
+class Member:
     storage: FileStorage | DeflatedStorage
     local_header: int  # positions in the file, for those who patch a copy of it
     central_record: int
@@ -41,7 +43,8 @@ class Member(NamedTuple):
         return self.storage.source.read(self.storage.start, length)
 
 
-class _Entry(NamedTuple):
+@dataclass(slots=True)
+class _Entry:
     local_header: int
     central_record: int
     name: str
@@ -164,7 +167,7 @@ def _widened(numbers: tuple[int, ...], extra: bytes) -> list[int]:
 def _with_room(entries: list[_Entry], directory_start: int) -> Iterator[tuple[_Entry, int]]:
     """Each entry, in the file's order, with the position that it must end by."""
     directory = _Entry(directory_start, 0, "", 0, 0, 0, 0)
-    for entry, following in pairwise([*sorted(entries), directory]):
+    for entry, following in pairwise([*sorted(entries, key=attrgetter("local_header")), directory]):
         end = min(following.local_header, directory_start)
         if entry.local_header + _LOCAL.size > end:
             raise _misplaced(entry)

@@ -78,7 +78,7 @@ class Archive:
         storage = self._storage(folder + key, count * dtype.itemsize)
         if storage.nbytes // dtype.itemsize > count:
             raise damaged(f"the storage {folder}{key} is larger than the {count:,} elements that its tensors declare")
-        return Tensor(dtype, (count,), storage, device=device, big_endian=self.is_big_endian)
+        return Tensor(dtype, (count,), storage, 0, None, device, None, self.is_big_endian)
 
     def placed(self, tensor: Tensor, name: str, device: str) -> Tensor:
         """`tensor`, which a table described, as a view of the record `name`."""

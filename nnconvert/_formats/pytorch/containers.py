@@ -1,7 +1,7 @@
 """Tells the kinds of archive apart, whether they come as a zip, as a folder or as one file of that folder."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
 
 from nnconvert._errors import UnreadableError, UnsupportedError, UsageError
 from nnconvert._formats.parsing.zip_archive import read_zip
@@ -10,7 +10,7 @@ from nnconvert._formats.pytorch.legacy import file_stream, note_unread
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.record import Record
 from nnconvert._model.source import Source
-from nnconvert._model.storage import FileStorage
+from nnconvert._model.storage import FileStorage, Storage
 
 _DISTRIBUTED_INDEX = ".metadata"
 _RECORD_PATTERNS = (
@@ -25,14 +25,18 @@ def is_zipped_archive(source: Source) -> bool:
     members = read_zip(source) or {}
     if any(name.endswith("/.data/extern_modules") for name in members):
         raise UnsupportedError("this is a torch.package archive. Load it with PackageImporter, and save a state dict.")
-    return _reader_for(Archive.of_zip(source, members)) is not None
+    return _reader_for(Archive(source, _zip_records(source))) is not None
 
 
 def read_zipped(source: Source) -> Contents:
-    members = read_zip(source) or {}
-    archive = Archive.of_zip(source, members)
-    archive.expect_pickles(members)
+    archive = Archive(source, _zip_records(source))
+    archive.expect_pickles(read_zip(source) or {})
     return (_reader_for(archive) or _read_saved)(archive)
+
+
+@lru_cache(maxsize=1)  # to match a file, and then to read it
+def _zip_records(source: Source) -> Mapping[str, Storage]:
+    return Archive.of_zip(source, read_zip(source) or {}).records
 
 
 def read_directory(folder: Source) -> Contents | None:

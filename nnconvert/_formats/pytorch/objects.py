@@ -59,7 +59,7 @@ class Objects:
     def _plain_calls(self) -> dict[GlobalName, Callable[..., Any]]:
         by_name: dict[str, Callable[..., Any]] = {
             "builtins.dict": self._dict,
-            "collections.OrderedDict": lambda items=(): StateDict(self._dict(items)),
+            "collections.OrderedDict": lambda items=(): StateDict(self._dict(items)) if items else StateDict(),
             "collections.Counter": lambda items=(): Counter(self._dict(items)),
             "collections.defaultdict": lambda *_: {},
             "builtins.list": lambda items=(): list(self._counted(items)),
