@@ -1,35 +1,36 @@
 """Holds what onnxruntime computed against PyTorch, layer by layer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import chain
 
 import numpy as np
 
 from nnconvert._errors import MismatchError
 from nnconvert._forward.closeness import Agreement, NoProofError, Tolerance, beyond, has_nan, nudged, worst
-from nnconvert._forward.ort_sessions import OrtSessions
+from nnconvert._forward.ort_sessions import OrtSessions, Results
 from nnconvert._forward.ranked_rows import in_order_of
 from nnconvert._forward.trials import Trial
 from nnconvert._model.arrays import Array
 from nnconvert._runtime.call import Call
+from nnconvert._runtime.ort_errors import OrtError
 from nnconvert._runtime.trace import RoundedSampling, Trace, trace
 from nnconvert._wording import shape_text
 
-# Past this share of their scale, outputs are no longer the model's, however sound each layer is.
-
 
 def compare_layers(sessions: OrtSessions, model: Call, trial: Trial, tolerance: Tolerance) -> Agreement:
-    inputs, names = trial.inputs, sessions.layers
-    wanted, found = trace(model, inputs, names, {}), trial.results.result()
+    inputs = trial.inputs
+    wanted, found = _side_by_side(model, inputs, trial.results, tolerance)
     if _first_nan(wanted):  # it may take a root or a logarithm of its input
         inputs = [np.abs(array) for array in inputs]
-        wanted, found = trace(model, inputs, names, {}), sessions.run(inputs)
+        wanted, found = _side_by_side(model, inputs, partial(sessions.run, inputs), tolerance)
     outputs, plain = (
         in_order_of(wanted.outputs, side, sessions.model.outputs) for side in (found.outputs, found.unfused)
     )
     unfused = Trace({name: found.layers[name] for name in wanted.layers}, plain)
-    pairs = [(unfused.outputs, wanted.outputs), *((unfused.layers[name], x) for name, x in wanted.layers.items())]
-    has_drifted = any(worst(*pair).relative > tolerance.layer for pair in pairs)
+    has_drifted = worst(unfused.outputs, wanted.outputs).relative > tolerance.layer or any(
+        arrays is not found.layers[name] for name, arrays in wanted.layers.items()
+    )
     steps = chain(_wrong_shapes(unfused, wanted), _wrong_steps(model, inputs, unfused, tolerance))
     fault = next(steps, None) if has_drifted else None
     if fault is None:
@@ -43,6 +44,22 @@ def compare_layers(sessions: OrtSessions, model: Call, trial: Trial, tolerance: 
             f"No file was written. {_advice(model, inputs, wanted)}"
         )
     return Agreement(len(wanted.layers), worst(outputs, wanted.outputs).relative)
+
+
+def _side_by_side(
+    model: Call, inputs: Sequence[Array], run: Callable[[], Results], tolerance: Tolerance
+) -> tuple[Trace, Results]:
+    """To spare the memory, onnxruntime's arrays stand for each layer of PyTorch that agrees with them."""
+    try:
+        found = run()
+    except OrtError:
+        trace(model, inputs, (), {})  # if PyTorch fails too, the export is not at fault
+        raise
+
+    def kept(name: str, arrays: list[Array]) -> list[Array]:
+        return found.layers[name] if worst(found.layers[name], arrays).relative <= tolerance.layer else arrays
+
+    return trace(model, inputs, found.layers, {}, kept), found
 
 
 def _wrong_shapes(found: Trace, wanted: Trace) -> Iterator[str]:

@@ -189,7 +189,7 @@ def _verified(forward: Forward, model: OnnxModel, path: Path, request: OnnxReque
         return model
     from nnconvert._forward.verify import verify
 
-    return verify(model, path, forward.reference_model, request.device)
+    return verify(model, path, forward.reference_model, request.device, forward.import_framework)
 
 
 def _with_reference(model: OnnxModel, path: Path, recorded: "ReferenceRun | None") -> OnnxModel:

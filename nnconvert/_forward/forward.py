@@ -74,6 +74,9 @@ class Forward(ABC):
         """The model as torch modules that hooks can watch, if it has such."""
         return None
 
+    def import_framework(self) -> None:  # noqa: B027
+        """The slow part of `reference_model` that takes no memory for weights."""
+
     def reference_model(self) -> "Runner | None":
         """What an export has to match. Raises UnsupportedError if there should be one, but it cannot be made."""
         return None

@@ -113,6 +113,10 @@ class StoredLayers(Forward):
 
         return TorchModel(Examples(reference.call, graph.inputs), graph, [])
 
+    def import_framework(self) -> None:
+        if is_loadable_by_torch(self._checkpoint):
+            import nnconvert._runtime.trace  # noqa: F401
+
     def reference_model(self) -> "Runner | None":
         from nnconvert._runtime.runner import own_framework
 

@@ -1,7 +1,6 @@
 """The inputs that a model is tried on."""
 
-from collections.abc import Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from nnconvert._forward.ort_sessions import Results
@@ -14,7 +13,7 @@ from nnconvert._model.tensor import Shape
 
 class Trial(NamedTuple):
     inputs: list[Array]
-    results: Future[Results]  # onnxruntime's
+    results: Callable[[], Results]  # onnxruntime's
     spread: Spread
 
     @property

@@ -1,8 +1,9 @@
 """Runs the file that was written, and says what that proved."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -33,35 +34,48 @@ _OTHER_SEEDS = (2, 3, 4, 5)  # a few, since two labels may be drawn alike
 ADVICE = "Try another --input-shape or --opset. With --no-verify, export writes it untried."
 
 
-def verify(model: OnnxModel, path: Path, against: Callable[[], Runner | None], device: str = "cpu") -> OnnxModel:
+def verify(
+    model: OnnxModel,
+    path: Path,
+    against: Callable[[], Runner | None],
+    device: str = "cpu",
+    meanwhile: Callable[[], None] = lambda: None,
+) -> OnnxModel:
     """The model that lies at `path`, with its proof and with notes on what could not be compared.
 
-    Raises MismatchError if it is wrong. `against` is called while onnxruntime loads and runs the file.
+    Raises MismatchError if it is wrong. `meanwhile` is called while onnxruntime runs the file, and `against` only
+    after that, so that the two need not hold the weights at once.
     """
-    notes, tolerance = list(model.notes), SINGLE
+    notes, tolerance, sessions = list(model.notes), SINGLE, OrtSessions(path, model, device)
     try:
         with ThreadPoolExecutor(1) as background:
-            loading = background.submit(OrtSessions, path, model, device)
-            choosing = background.submit(lambda: telling_spread(model, loading.result().outputs, tolerance))
-            runner, sessions = _runner(against, notes), loading.result()
-            spread, doubt = choosing.result()
-            if runner and runner.call is None and model.layers:  # it shows only its outputs
-                spread, doubt = telling_spread(replace(model, layers={}), sessions.outputs, tolerance)
-            trials = [
-                Trial(inputs, background.submit(sessions.run, inputs), spread)
-                for shapes in model.trial_shapes or trial_shapes(model.inputs)
-                for inputs in [random_inputs(model.inputs, shapes, spread=spread)]
-            ]
-            proof = runner and _compared(sessions, runner, trials, tolerance, notes)
-            notes += sessions.notes
-            if proof and not proof.layers_compared and (proof.error or 0) > _LARGEST_PROVED_ERROR:
-                doubt = doubt or "rounding alone moves the outputs so far that a fault could hide in it"
-            if proof and doubt:
-                return unproved(replace(model, proof=proof, notes=notes), [doubt])
-            proof = proof or _by_shapes(model, trials, sessions.device, notes)
+            running = background.submit(_trials, model, sessions, tolerance)
+            meanwhile()
+            trials, doubt = running.result()
+        runner = _runner(against, notes)
+        if runner and runner.call is None and model.layers:  # it shows only its outputs
+            trials, doubt = _trials(replace(model, layers={}), sessions, tolerance, trials)
+        proof = runner and _compared(sessions, runner, trials, tolerance, notes)
+        notes += sessions.notes
+        if proof and not proof.layers_compared and (proof.error or 0) > _LARGEST_PROVED_ERROR:
+            doubt = doubt or "rounding alone moves the outputs so far that a fault could hide in it"
+        if proof and doubt:
+            return unproved(replace(model, proof=proof, notes=notes), [doubt])
+        proof = proof or _by_shapes(model, trials, sessions.device, notes)
     except UnsupportedError as error:
         raise UnsupportedError(f"{error.args[0]}\n{ADVICE}") from error
     return replace(model, proof=proof, notes=notes)
+
+
+def _trials(
+    model: OnnxModel, sessions: OrtSessions, tolerance: Tolerance, earlier: Sequence[Trial] = ()
+) -> tuple[Sequence[Trial], str | None]:
+    spread, doubt = telling_spread(model, sessions.outputs, tolerance)
+    if earlier and earlier[0].spread == spread:
+        return earlier, doubt
+    sizes = model.trial_shapes or trial_shapes(model.inputs)
+    samples = [random_inputs(model.inputs, shapes, spread=spread) for shapes in sizes]
+    return [Trial(*run, spread) for run in zip(samples, sessions.run_each(samples), strict=True)], doubt
 
 
 def unproved(model: OnnxModel, doubts: Sequence[str]) -> OnnxModel:
@@ -100,7 +114,7 @@ def _runner(against: Callable[[], Runner | None], notes: list[str]) -> Runner | 
 
 
 def _compared(
-    sessions: OrtSessions, runner: Runner, trials: list[Trial], tolerance: Tolerance, notes: list[str]
+    sessions: OrtSessions, runner: Runner, trials: Sequence[Trial], tolerance: Tolerance, notes: list[str]
 ) -> Proof | None:
     from nnconvert._runtime.foreign_code import CodeError
 
@@ -128,8 +142,7 @@ def _compare_past_ties(sessions: OrtSessions, runner: Runner, trial: Trial, tole
             return _compare(sessions, runner, trial, tolerance)
         except MismatchError:
             inputs = random_inputs(sessions.model.inputs, trial.shapes, seed, trial.spread)
-            trial = Trial(inputs, Future(), trial.spread)
-            trial.results.set_result(sessions.run(inputs))
+            trial = Trial(inputs, partial(sessions.run, inputs), trial.spread)
     return _compare(sessions, runner, trial, tolerance)
 
 
@@ -138,7 +151,7 @@ def _compare(sessions: OrtSessions, runner: Runner, trial: Trial, tolerance: Tol
         from nnconvert._forward.against_torch import compare_layers
 
         return compare_layers(sessions, runner.call, trial, tolerance)
-    wanted, found = runner.run(trial.inputs), trial.results.result()
+    wanted, found = runner.run(trial.inputs), trial.results()
     if has_nan(wanted):
         raise NoProofError(f"{runner.name} itself gives NaN.")
     nearby = []
@@ -149,9 +162,9 @@ def _compare(sessions: OrtSessions, runner: Runner, trial: Trial, tolerance: Tol
     return Agreement(0, worst(found.outputs, wanted).relative)
 
 
-def _by_shapes(model: OnnxModel, trials: list[Trial], device: str, notes: list[str]) -> Proof:
+def _by_shapes(model: OnnxModel, trials: Sequence[Trial], device: str, notes: list[str]) -> Proof:
     if model.graph:
-        _check_layers(model.graph, trials[0].results.result().layers, notes)
+        _check_layers(model.graph, trials[0].results().layers, notes)
     for trial in trials:
         symbols = {
             axis: size
@@ -159,7 +172,7 @@ def _by_shapes(model: OnnxModel, trials: list[Trial], device: str, notes: list[s
             for axis, size in zip(port.axes, shape, strict=False)
             if isinstance(axis, str) and model.graph  # others' models use one symbol for several sizes
         }
-        for port, array in zip(model.outputs, trial.results.result().outputs, strict=True):
+        for port, array in zip(model.outputs, trial.results().outputs, strict=True):
             if port.axes or model.graph:
                 _require_shape(port.name, [symbols.get(a, a) if isinstance(a, str) else a for a in port.axes], array)
     return Proof(WORDINGS["shapes"], [trial.shapes for trial in trials], 0, None, device, "shapes")

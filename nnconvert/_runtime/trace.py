@@ -1,6 +1,6 @@
 """Runs a torch model and records what each layer gives."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,14 +20,20 @@ class Trace(NamedTuple):
     outputs: list[Array]
 
 
-def trace(call: Call, inputs: Sequence[Array], names: Collection[str], forced: Mapping[str, Sequence[Array]]) -> Trace:
+def trace(
+    call: Call,
+    inputs: Sequence[Array],
+    names: Collection[str],
+    forced: Mapping[str, Sequence[Array]],
+    kept: Callable[[str, list[Array]], list[Array]] = lambda _, arrays: arrays,
+) -> Trace:
     """Records the layers in `names`, on a copy that has never run. One in `forced` passes on those values instead."""
     layers: dict[str, list[Array]] = {}
 
     def record(name: str, output: Any) -> Any:
         if name not in names:
             return output
-        layers[name] = [to_array(tensor) for tensor in flatten(output)]
+        layers[name] = kept(name, [to_array(tensor) for tensor in flatten(output)])
         if name not in forced:
             return output
         others = iter(forced[name])

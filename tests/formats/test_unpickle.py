@@ -4,6 +4,7 @@ import argparse
 import collections
 import os
 import pickle
+import random
 import struct
 import tracemalloc
 import zipfile
@@ -208,3 +209,21 @@ def test_what_cannot_be_read_is_named(data, problem, load):
 def test_further_pickles_in_the_file_get_a_note(tmp_path):
     (tmp_path / "m").write_bytes(pickle.dumps(1) + pickle.dumps(2))
     assert "follow the first saved value" in read_contents(tmp_path / "m").notes[0]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:1"])
+def test_many_tensors_of_any_rank_size_and_sharing_are_those_that_torch_saved(tmp_path, monkeypatch, device):
+    draw = random.Random(0)
+    saved = {}
+    for n in range(900):
+        shape = [draw.choice([1, 2, 3]) for _ in range(n % 6)] + [draw.choice([5, 300])] * (n % 7 > 0)
+        values = torch.randn(70_000 if n == 500 else shape).to(draw.choice([torch.float32, torch.float16]))
+        earlier = saved.get(f"t{n - 1}", values)
+        views = [values, torch.nn.Parameter(values), earlier.transpose(0, -1), earlier.flatten()[1:]]
+        saved[f"t{n}"] = draw.choice(views)
+    monkeypatch.setattr(torch.serialization, "location_tag", lambda _: device[:3] + device[3:])
+    torch.save(saved, tmp_path / "m.pth")
+    tensors = open_checkpoint(tmp_path / "m.pth").tensors
+    assert list(tensors) == list(saved)
+    assert {tensor.device for tensor in tensors.values()} == {device}
+    assert all(torch.equal(tensors[name].torch(), values) for name, values in saved.items())
