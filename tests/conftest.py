@@ -1,8 +1,20 @@
+import os
+from functools import cache
 from typing import NamedTuple
 
 import pytest
 
 from nnconvert._cli.app import run
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # each core has a worker, and the models are tiny
+
+
+@pytest.fixture(scope="session", autouse=True)
+def operators_listed_once():
+    """torch parses the source of all its ONNX operators anew for each export, which is half a small export's time."""
+    from torch.onnx._internal.exporter._registration import onnxscript_apis
+
+    onnxscript_apis.get_torchlib_ops = cache(onnxscript_apis.get_torchlib_ops)
 
 
 class Outcome(NamedTuple):

@@ -112,6 +112,8 @@ def command(
     if len(chosen) > 1:
         raise UsageError(f"--{chosen[0]} and --{chosen[1]} exclude each other. Export one at a time.")
     to = target_format(chosen[0] if chosen else None, out)
+    if to == "onnx" and match:
+        raise UsageError("--match picks tensors, and a graph needs all of its own. Use --module for a part.")
     if file is None:
         file = default_source(Path(), to)
         print_notes([f"exporting {file}"])

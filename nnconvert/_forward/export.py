@@ -87,8 +87,6 @@ def export_onnx(
     `in_folder` if only the folder of `out` was asked for, so that the model's library names the files.
     """
     _check(request, reference)
-    if checkpoint.match is not None:
-        raise UsageError("--match picks tensors, and a graph needs all of its own. Use --module for a part.")
     sources = [*checkpoint.contents.files, *filter(None, [reference])]
     sources += request.calibrate.files if request.calibrate else []
     with blaming(checkpoint.path), staged_folder(out.parent, force=force, inputs=sources) as stage:

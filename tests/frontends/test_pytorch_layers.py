@@ -21,7 +21,7 @@ from tests.random_models import flat, forward, random_model, randomize
 pytestmark = pytest.mark.filterwarnings("ignore")
 IMAGE = (2, 4, 7, 9)
 
-OPSETS = list(IR_VERSIONS)
+OPSETS = [opset for opset in IR_VERSIONS if opset >= 17]  # older ones are made by a pass, which has its own tests
 
 
 @pytest.fixture(autouse=True)
