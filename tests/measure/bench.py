@@ -2,7 +2,7 @@
 
     python -m tests.measure.bench [JOB ...] [--runs 5]
 
-Needs Linux, an idle machine and 9 GB under --data. Exits 1 if a job misses its target.
+Needs Linux, an idle machine and 10 GB under --data. Exits 1 if a job misses its target.
 """
 
 import argparse
@@ -31,15 +31,17 @@ class Race(NamedTuple):
 ONNX = "export vgg16.pth --onnx -o out/m.onnx --input-shape 1,3,224,224"
 SAFETENSORS = "export big.pth --safetensors -o out/m.safetensors"
 RACES = {
-    "inspect": Race("inspect big.pth", [scripts.LIST.format("big.pth")], 10, 60),
-    "inspect-many": Race("inspect many.pth --params", [scripts.LIST.format("many.pth")], 4, 150),
-    "shapes": Race("shapes --kernel 3 --stride 2 --input 224,224", [scripts.SHAPES], 10, 40),
-    "safetensors": Race(SAFETENSORS, [scripts.CONVERT.format("")], 3.5, 100),
-    "bf16": Race(f"{SAFETENSORS} --dtype bf16", [scripts.CONVERT.format(".bfloat16()")], 2.5, 150),
-    "onnx": Race(f"{ONNX} --no-verify", [scripts.EXPORT.format(True), scripts.EXPORT.format(False)], 8, 200),
-    "onnx-verified": Race(ONNX, [scripts.EXPORT.format(True)], 1),
-    "scaling": Race("scaling big.pth", [scripts.STATISTICS], 3, 150),
-    "diff": Race("diff big.pth tuned.pth", [scripts.DIFF], 2.5, 150),
+    "inspect": Race("inspect big.pth", [scripts.LIST.format("big.pth")], 15, 60),
+    "inspect-many": Race("inspect many.pth --params", [scripts.LIST.format("many.pth")], 8, 150),
+    "shapes": Race("shapes --kernel 3 --stride 2 --input 224,224", [scripts.SHAPES], 15, 40),
+    "safetensors": Race(SAFETENSORS, [scripts.CONVERT.format("")], 4.5, 100),
+    "bf16": Race(f"{SAFETENSORS} --dtype bf16", [scripts.CONVERT.format(".bfloat16()")], 4, 150),
+    "onnx": Race(f"{ONNX} --no-verify", [scripts.EXPORT.format(True), scripts.EXPORT.format(False)], 15, 200),
+    "onnx-verified": Race(ONNX, [scripts.EXPORT.format(True)], 1.7, 2000),
+    "scaling": Race("scaling big.pth", [scripts.STATISTICS], 5, 150),
+    "diff": Race("diff big.pth tuned.pth", [scripts.DIFF], 4.5, 150),
+    "merge": Race("merge base adapter -o out/", [scripts.MERGE], 5, 200),
+    "average": Race("merge big.pth tuned.pth -o out/m.pth", [scripts.AVERAGE], 3, 150),
 }
 
 

@@ -1,7 +1,7 @@
 """The benchmark's inputs and peers. Each runs in a process of its own, so that its imports and memory count."""
 
 MAKE_INPUTS = """
-import torch, torchvision
+import peft, torch, torchvision, transformers
 from torch import nn
 torch.manual_seed(0)
 weights = {f"blocks.{i}.weight": torch.randn(1024, 1024) / 32 for i in range(256)}
@@ -17,6 +17,11 @@ for size in (512, 5120):
 torch.save(torchvision.models.resnet18().state_dict(), "resnet18.pth")
 vgg = torchvision.models.vgg16_bn()
 torch.save(nn.Sequential(*vgg.features, nn.Flatten(), *vgg.classifier).eval(), "vgg16.pth")
+sizes = dict(hidden_size=1536, intermediate_size=4096, num_hidden_layers=16, num_attention_heads=12)
+llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).bfloat16()
+llama.save_pretrained("base")
+lora = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+peft.get_peft_model(llama, lora).save_pretrained("adapter")
 """
 EMPTY_TYPER = "import typer\ntyper.run(lambda: None)"
 LIST = """
@@ -45,6 +50,16 @@ a, b = (torch.load(path, mmap=True) for path in ('big.pth', 'tuned.pth'))
 for name in a:
     change = b[name] - a[name]
     print(name, change.norm() / a[name].norm(), change.abs().max())
+"""
+MERGE = """
+import peft, transformers
+base = transformers.AutoModelForCausalLM.from_pretrained('base')
+peft.PeftModel.from_pretrained(base, 'adapter').merge_and_unload().save_pretrained('out')
+"""
+AVERAGE = """
+import torch
+a, b = (torch.load(path, mmap=True) for path in ('big.pth', 'tuned.pth'))
+torch.save({name: (a[name] + b[name]) / 2 for name in a}, 'out/m.pth')
 """
 INFERENCE = """
 import statistics, timeit, numpy
