@@ -144,19 +144,21 @@ def _with_state(call: Call, usual: Sequence[InputSpec]) -> Iterator[Guess]:
     """The arguments that are named like a state get that of a recurrent layer. A sequence comes before one step."""
     names = _required(call)
     places = state_positions(names)
+    sequence = next((spec for spec in usual if spec.dynamic == (1,)), None)
     for state in dict.fromkeys(states_of(call.module)) if places else ():
-        for spec in sorted(usual[:2], key=lambda spec: not spec.dynamic):
-            leads = [spec]
-            if spec.dynamic == (1,):
-                leads.insert(not state.is_time_first, InputSpec(None, (spec.shape[1], 1, *spec.shape[2:]), spec.dtype))
-                leads.append(InputSpec(None, (1, 1, *spec.shape[2:]), spec.dtype))
-            for lead in leads:
-                inputs = [lead] * len(names)
-                for position, shape in zip(places, cycle(state.shapes)):
-                    inputs[position] = InputSpec(None, shape)
-                if is_pair := len(places) < len(state.shapes):
-                    inputs.insert(places[0] + 1, InputSpec(None, state.shapes[1]))
-                yield Guess(tuple(inputs), pair=places[0] if is_pair else None)
+        leads = [spec for spec in usual if spec is not sequence][:2]
+        if sequence:
+            time_first, step = (
+                InputSpec(None, (n, 1, *sequence.shape[2:]), sequence.dtype) for n in (sequence.shape[1], 1)
+            )
+            leads = [*([time_first, sequence] if state.is_time_first else [sequence, time_first]), *leads, step]
+        for lead in leads:
+            inputs = [lead] * len(names)
+            for position, shape in zip(places, cycle(state.shapes)):
+                inputs[position] = InputSpec(None, shape)
+            if is_pair := len(places) < len(state.shapes):
+                inputs.insert(places[0] + 1, InputSpec(None, state.shapes[1]))
+            yield Guess(tuple(inputs), pair=places[0] if is_pair else None)
 
 
 def _table_lengths(model: nn.Module) -> list[int]:
@@ -269,6 +271,8 @@ def _solved(spec: InputSpec, layer: Layer, received: Shape) -> Iterator[InputSpe
     if _is_lookup(layer) or len(received) < 2 or not received[axis] or received[axis] == _width(layer):
         return
     found, wanted = received[axis], _width(layer)
+    if axis == 1 and len(spec.shape) == len(received) and not spec.shape[1] * wanted % found:  # as after an unshuffle
+        yield spec._replace(shape=(spec.shape[0], spec.shape[1] * wanted // found, *spec.shape[2:]))
     if spec.dynamic:
         size = round(spec.shape[spec.dynamic[0]] * (wanted / found) ** (1 / len(spec.dynamic)))
         for near in (size, size + 1, size - 1):

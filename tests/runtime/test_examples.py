@@ -42,6 +42,10 @@ GUESSES = {
     "a size that only the last layer shows": (flattening(37), [((1, 2, 37, 37), "float32")]),
     "a picture for a picture": (nn.Conv2d(3, 3, 1), [((1, 3, 64, 64), "float32")]),
     "a latent": (nn.ConvTranspose2d(6, 3, 4), [((1, 6, 1, 1), "float32")]),
+    "a picture that is unshuffled first": (
+        nn.Sequential(nn.PixelUnshuffle(2), nn.Conv2d(12, 1, 1)),
+        [((1, 3, 224, 224), "float32")],
+    ),
     "tokens": (nn.Embedding(9, 4), [((1, 16), "int64")]),
     "as many tokens as positions": (
         model(lambda m, x: m.words(x) + m.positions.weight, words=nn.Embedding(9, 4), positions=nn.Embedding(50, 4)),
@@ -123,8 +127,6 @@ def test_a_recurrent_state_is_an_input_with_the_same_batch(case, is_typed):
     forward, rnn, wanted = RECURRENT[case]
     net = model(forward, words=nn.Embedding(9, 3), rnn=rnn)
     examples = find_examples(net, parse_inputs(list(wanted.values())) if is_typed else None)
-    if case == "apart, one step a call" and not is_typed:
-        wanted = wanted | {"x": (1, 1)}
     assert {port.name: port.shape for port in examples.ports} == wanted
     batch = SizeProbe(examples).free_axes("auto")[0]
     assert (batch.name, len(batch.places), batch.places[-1][1]) == ("batch", len(wanted), int(case != "a cell"))

@@ -44,6 +44,8 @@ def build_from_project(
     use = choice.Use(inputs, code.method)
     if " --code " not in command:
         command = f"{command} --code {quoted(code.code)}"
+    if code.method and " --method " not in command:
+        command = f"{command} --method {quoted(code.method)}"
     try:
         unrestored = None
         if checkpoint.module.framework == "pytorch" and code.args is None:
@@ -81,6 +83,7 @@ def _restored(project: Project, checkpoint: Checkpoint, code: ModelCode, use: ch
     notes = [
         f"restored {label} from the attributes that the file stores; no constructor ran.",
         *differences(model, stored),
+        *follow_inference(project, fit.start.factory, model, code.method, {}),
     ]
     return UserModel(model, notes + report.stand_in_notes(project, model), ModelOrigin(label, {}, {}), hints)
 
@@ -127,7 +130,7 @@ def _searched(
         choice.require_no_chance(model, partial(make, fit), use, hints)
     origin = report.origin_of(project, fit)
     notes = [*report.notes_on(search, fit, origin, len(fits) - 1), *stand_ins, *load_notes, *unlike]
-    notes += follow_inference(project, fit.start.factory, model, code.method)
+    notes += follow_inference(project, fit.start.factory, model, code.method, fit.start.typed)
     return UserModel(model, notes, origin, hints)
 
 

@@ -1,13 +1,16 @@
 """Builds the best fits with the checkpoint's weights, and takes one only if they all compute the same."""
 
+import ast
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from nnconvert._errors import UsageError
+from nnconvert._forward.project.guesses import same
 from nnconvert._forward.project.search import Search, key_of
 from nnconvert._forward.project.solver import Attempt
 from nnconvert._model.arrays import Array
@@ -71,12 +74,33 @@ def contenders(search: Search) -> list[Attempt]:
     for fit in [*fits, *rivals]:
         factory = fit.start.factory
         found.setdefault((factory, key_of(factory.defaults | fit.values)), fit)
-    return list(found.values())
+    overruled = {fit: search.solver(fit.start).overruled_values(fit) for fit in found.values()}
+    fits = [
+        fit
+        for fit, own in overruled.items()
+        if not any(other.start is fit.start and fewer and fewer < own for other, fewer in overruled.items())
+    ]
+    return _at_named_scale(search, fits) or fits
+
+
+def _at_named_scale(search: Search, fits: list[Attempt]) -> list[Attempt]:
+    """In a file such as `net_x4.pth`, the last layer's width may stand for more channels or for a larger scale."""
+    scale = re.search(r"(?i)(?<!\d)x(\d)(?!\d)|(?<![\dx])(\d)x(?!\d)", search.project.files.checkpoint.name)
+    return [
+        fit
+        for fit in fits
+        for name, value in fit.values.items()
+        if scale
+        and "scale" in name
+        and (name,) in fit.changed | fit.invented
+        and same(value, int(scale[1] or scale[2]))
+    ]
 
 
 def build(search: Search, fit: Attempt, tensors: Mapping[str, Tensor], use: Use) -> Built:
     """Of a wrapper that has no `forward`, the one network that it holds."""
     factory = fit.start.factory
+    _set_solved_variables(search, fit)
     model = trial.built(factory.make, fit.values, search.project.root)
     notes = load_weights(model, tensors)
     model = prepared(model)
@@ -89,6 +113,17 @@ def build(search: Search, fit: Attempt, tensors: Mapping[str, Tensor], use: Use)
         notes.append(f"{type(model).__name__} has no {use.method or 'forward'}, so its {parts[0]} was taken.")
         model = model.get_submodule(parts[0])
     return Built(model, notes)
+
+
+def _set_solved_variables(search: Search, fit: Attempt) -> None:
+    """After `Net(size)`, where the tensors had to supply `size`, `forward` may read that same variable."""
+    site = fit.start.site
+    if site and site.place.path == fit.start.factory.path and not site.place.function:
+        scope = search.project.scope(site.place)
+        for name in site.unknown:
+            if isinstance(node := site.nodes[name], ast.Name) and name in fit.values:
+                aliases = [other for alias, other in scope.aliases() if alias == node.id]
+                scope.namespace.update(dict.fromkeys([node.id, *aliases], fit.values[name]))
 
 
 def _ways_in(model: "nn.Module", parts: list[str]) -> list[str]:
@@ -200,7 +235,9 @@ def _preferred(search: Search, fits: list[Attempt]) -> list[Attempt]:
     inferring = [fit for fit in fits if fit.start.site and not fit.start.site.trains]
     if inferring and all(_differ_only_in_mode(inferring[0], fit) for fit in fits if fit not in inferring):
         fits = inferring
-    return sorted(fits, key=lambda fit: len(fit.invented | fit.changed))
+    return sorted(
+        fits, key=lambda fit: (len(fit.invented | fit.changed), len(Path(fit.start.factory.path or "").parts))
+    )
 
 
 def _differ_only_in_mode(first: Attempt, second: Attempt) -> bool:

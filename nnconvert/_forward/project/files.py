@@ -56,9 +56,9 @@ class Files:
 
     def mentioning(self, names: Iterable[str], most: int) -> list[Path]:
         """The code files with any of these words. Those that name the checkpoint come first."""
-        words = set(names)
-        pattern = re.compile(rf"\b(?:{'|'.join(map(re.escape, words))})\b")
-        found = [p for p in self.code if any(word in self.text(p) for word in words) and pattern.search(self.text(p))]
+        # A pattern that starts with its word, not with the boundary, is searched many times faster.
+        patterns = [re.compile(rf"{word}(?<!\w{word})\b") for word in map(re.escape, set(names))]
+        found = [path for path in self.code if any(pattern.search(self.text(path)) for pattern in patterns)]
         return sorted(found, key=lambda path: not self.names_checkpoint(self.text(path)))[:most]
 
     def names_checkpoint(self, text: str) -> bool:

@@ -165,7 +165,7 @@ class Project:
             return _Instance(partial(self._attribute, place))
         names = [arg.arg for arg in function.args.args][bool(place.owner) :]
         called = place.owner.name if place.owner and function.name == "__init__" else function.name
-        passed = {}
+        passed: dict[str, list[tuple[ast.expr, Place, bool]]] = {}
         for path in (
             [place.path] if called == "main" else dict.fromkeys([place.path, *self.files.mentioning([called], 10)])
         ):
@@ -173,10 +173,14 @@ class Project:
                 if last_name(call.func) == called and caller.function is not function:
                     given = dict(zip(names, call.args, strict=False)) | {k.arg: k.value for k in call.keywords}
                     if node := given.get(name) or given.get(None):
-                        passed[ast.unparse(node)] = node, caller, name in given
+                        passed.setdefault(ast.unparse(node), []).append((node, caller, name in given))
         defaults = dict(zip(reversed(names), reversed(function.args.defaults), strict=False))
         if len(passed) == 1:
-            ((node, caller, is_direct),) = passed.values()
+            (callers,) = passed.values()
+            known = [self.value(node, caller) for node, caller, _ in callers] if callers[1:] else []
+            if len({value for value in known if isinstance(value, int | float | str)}) > 1:
+                raise UndefinedError(f"the callers of {function.name} differ in {name}")
+            node, caller, is_direct = callers[-1]
             value = self.scope(caller).evaluate(node)
             if is_direct or name in value:
                 return value if is_direct else value[name]

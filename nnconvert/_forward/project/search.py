@@ -129,19 +129,20 @@ class Search:
         if key not in self._gaps:
             self.check_time()
             self._gaps[key] = self._gap(factory, tensors, values)
-            if isinstance(error := self._gaps[key], CodeError) and self._is_curable(error):
+            if isinstance(error := self._gaps[key], CodeError) and self._is_curable(factory, error):
                 self._gaps[key] = self._gap(factory, tensors, values)
         if isinstance(gap := self._gaps[key], CodeError):
             raise gap
         return gap
 
-    def _is_curable(self, error: CodeError) -> bool:
+    def _is_curable(self, factory: Factory, error: CodeError) -> bool:
         """A library can be kept from downloading only once it is imported, and registries are filled on demand."""
         if "RefusedError" in str(error):
             return True
-        return (
-            bool(re.search(r"KeyError|(?i:regist)|[Uu]nknown|not found", str(error))) and self.project.fill_registries()
-        )
+        if self.fits and all(fit.start.factory.path != factory.path for fit in self.fits):
+            return False  # in a large tree that is slow
+        is_lookup = re.search(r"KeyError|(?i:regist)|[Uu]nknown|not found", str(error))
+        return bool(is_lookup) and self.project.fill_registries()
 
     def _gap(self, factory: Factory, tensors: Mapping[str, Tensor], values: dict[str, Any]) -> Gap | CodeError:
         try:

@@ -66,11 +66,14 @@ def find_sites(project: Project, factory: Factory) -> list[Site]:
 
 
 def nearness(project: Project, site: Site) -> int:
-    """2 if the model or its branch is tied to the checkpoint's name, 1 if its file is, -1 if only to others'."""
+    """2 if the model or its branch is tied to the checkpoint's name, 1 if its file is, -1 if only to others'.
+
+    3 if a command runs its file on this checkpoint and not on a namesake.
+    """
     files = project.files
     text = files.text(site.place.path)
     if files.is_run_on_checkpoint(site.place.path):
-        return 2
+        return 3
     if not files.names_checkpoint(text):
         return -bool(files.other_names.keys() & _WEIGHT_FILE.findall(text))
     around: list[ast.AST] = [site.call]

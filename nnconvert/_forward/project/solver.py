@@ -151,6 +151,15 @@ class Solver:
                             yield other
                             break
 
+    def overruled_values(self, fit: Attempt) -> set[Knob]:
+        """The stated values and defaults that it does not keep."""
+        found = {knob for knob in fit.changed if not _is_inside(knob, fit.invented)}
+        for knob in list(found):
+            with suppress(LookupError, TypeError):
+                if same(self.value_of(fit, knob), _at(self._factory.defaults | self._start.values, knob)):
+                    found.remove(knob)
+        return found
+
     def is_confirmed(self, fit: Attempt, knob: Knob) -> bool:
         """No other value that was tried fits the tensors as well."""
         tried = (self._tried(fit, knob, option) for option in self._alternatives(fit, knob)[:3])

@@ -156,7 +156,7 @@ class Scope:
         """A change that fails is passed over, as `options.classes = len(data)` must be."""
         if name == "self":  # its attributes are worked out one by one
             return
-        names = {name} | {alias for pair in self._aliases() if name in pair for alias in pair}
+        names = {name} | {alias for pair in self.aliases() if name in pair for alias in pair}
         for step in self.steps:
             is_due = step.changes & names and since <= start_of(step.node) and _is_before(step, position)
             if is_due and step not in self._results and (position != END or not step.in_main or self._is_main(name)):
@@ -167,7 +167,7 @@ class Scope:
     def _is_main(self, name: str) -> bool:
         return all(step.in_main for step in self._binders.get(name, ()))
 
-    def _aliases(self) -> Iterator[tuple[str, str]]:
+    def aliases(self) -> Iterator[tuple[str, str]]:
         for step in self.steps:
             match step.node:
                 case ast.Assign([ast.Name(alias)], ast.Name(name)):

@@ -99,7 +99,20 @@ def _mend(lines: list[str], index: int) -> bool:
             index += 1
             dropped, lines[index] = dropped + lines[index], ""
         return True
-    return lines[index] != line
+    return lines[index] != line or _drop_block(lines, index)
+
+
+def _drop_block(lines: list[str], index: int) -> bool:
+    """Without a broken function or main block, the rest of a script still tells how it builds its model."""
+    tops = [number for number, line in enumerate(lines) if re.match(r"[\w@]", line)]
+    start = max((number for number in tops if number <= index), default=0)
+    if not (head := re.match(r"def \w+|if __name__", lines[start])):
+        return False
+    end = next((number for number in tops if number > index), len(lines))
+    kept = f"{head[0]}(*_, **__): raise SyntaxError('it does not parse')" if head[0].startswith("def") else ""
+    block, before = [kept, *[""] * (end - start - 1)], lines[start:end]
+    lines[start:end] = block
+    return block != before
 
 
 def _with_classic_division(tree: ast.Module) -> ast.Module:

@@ -1,6 +1,7 @@
 """Calls a candidate with one set of arguments, and measures how far the result is from the checkpoint."""
 
 import copy
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
@@ -19,6 +20,7 @@ from nnconvert._runtime.project.hollow import Hollow, hollow
 from nnconvert._runtime.project.stand_ins import Settings
 
 BUILD_SECONDS = 60
+_ABOUT_META = re.compile(r"(?i:meta)|device|Input type|set_data")
 _BASES = ("Module", "LightningModule", "AbsentModule")
 _BOOKKEEPING = set(vars(nn.Module()))
 
@@ -64,7 +66,7 @@ def gap_of(make: Callable[..., Any], values: Mapping[str, Any], root: Path, tens
     try:
         model = built(make, values, root, Hollow(on_meta=True), hollow(True))
     except CodeError as error:
-        if "meta" not in str(error).lower() and "device" not in str(error) and "Input type" not in str(error):
+        if not _ABOUT_META.search(str(error)):
             raise
         model = built(make, values, root, Hollow(on_meta=False), hollow(True))
     with guarded("listing its tensors"):
