@@ -51,16 +51,19 @@ def _with_facts(folder: Source, read_entry: ReadEntry, parts: Contents | None = 
 
 def _read_weights(folder: Source, config: object, read_entry: ReadEntry) -> Contents | None:
     files = _files(folder)
+    hdf5 = [path for path in files if path.suffix.lower() in _OFTEN_DATA]
     if isinstance(config, dict) and isinstance(name := config.get("transformers_weights"), str):
         chosen = folder.child(name)
         if not chosen.is_file():
             raise UnreadableError(f"its config.json names the weights {name!r}, which are missing. Put them there.")
     elif candidates := likeliest_models(files):
-        chosen = files[_only(candidates)]
+        chosen = files[_only(list(dict.fromkeys(candidates + hdf5)) if candidates[1:] else candidates)]
     else:
         return None
     contents = read_entry(chosen)
-    if left := [path.name for path in model_files(files) if path not in (*contents.files, chosen.shown_as)]:
+    if left := [
+        path.name for path in dict.fromkeys(model_files(files) + hdf5) if path not in (*contents.files, chosen.shown_as)
+    ]:
         contents.notes.append(f"read {chosen.name}; the folder also holds {listing(left, 3)}")
     return contents
 

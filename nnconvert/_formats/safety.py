@@ -8,6 +8,8 @@ from pathlib import Path
 from nnconvert import _limits
 from nnconvert._errors import NnconvertError
 from nnconvert._formats.detect import read_contents
+from nnconvert._formats.folders import model_files
+from nnconvert._formats.table import FORMATS
 from nnconvert._model.address import source_of
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.risks import Risk, within
@@ -16,6 +18,7 @@ from nnconvert._model.storage import FileStorage
 
 # torch.load and pickle.load go by content, but people choose the loader by the name.
 _LOADED_AS_PICKLES = (".pth", ".pt", ".ckpt", ".bin", ".pkl", ".pickle")
+_MAY_HOLD_CODE = tuple(suffix for row in FORMATS if not row.is_only_data for suffix in row.suffixes)
 _CONFIG_ENDINGS = ("config.json", "model_index.json", "modules.json")
 _HIDDEN_FOLDERS = (".git", ".cache", "__MACOSX")
 _HUB_LIBRARIES = ("diffusers", "transformers", "sentence_transformers")
@@ -105,7 +108,8 @@ def _file_risks(file: Source) -> list[Risk]:
 def _other_file_risks(file: Source) -> list[Risk]:
     from nnconvert._formats.parsing.pickle_scan import has_pickle_name, is_too_far, scan, starts_like_pickle
 
-    if not has_pickle_name(file.name) and (file.is_remote or not starts_like_pickle(file.head)):
+    is_model = file.name.lower().endswith(_MAY_HOLD_CODE) and model_files([file.shown_as])
+    if not has_pickle_name(file.name) and (file.is_remote or not (is_model or starts_like_pickle(file.head))):
         return []
     if is_too_far(file):
         return [Risk("unknown", "may be a pickle, and was not read, as it would have to be fetched whole")]

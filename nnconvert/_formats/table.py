@@ -26,20 +26,21 @@ class Format(NamedTuple):
     sign: Sign
     suffixes: tuple[str, ...] = ()  # these find the model in a folder; a file's format goes by its content alone
     companions: tuple[str, ...] = ()
+    is_only_data: bool = False  # true where no file can make its loader run code
 
 
 ReadFile = Callable[[Source, Sequence[Format]], Contents]
 FORMATS = (
     Format("PyTorch", "pytorch", "magic", (".pth", ".pt", ".ckpt", ".bin", ".pkl", ".pt2", ".tar")),
-    Format("safetensors", "safetensors", "magic", (".safetensors",)),
+    Format("safetensors", "safetensors", "magic", (".safetensors",), is_only_data=True),
     Format("ONNX", "onnx", "none", (".onnx",)),
     Format("npz", "npz", "magic", (".npz",)),
-    Format("GGUF", "gguf", "magic", (".gguf",)),
+    Format("GGUF", "gguf", "magic", (".gguf",), is_only_data=True),
     Format("Torch7", "torch7", "none", (".t7", ".net")),
     Format("BigDL", "bigdl", "none", (".model", ".bigdl"), companions=("weights",)),
     Format("Keras", "keras", "magic", (".keras", ".h5", ".hdf5"), companions=("weights", "graph")),
     Format("Caffe", "caffe", "magic", (".caffemodel",), companions=("weights", "graph")),
-    Format("Darknet", "darknet", "magic", (".weights",), companions=("weights", "graph")),
+    Format("Darknet", "darknet", "magic", (".weights",), companions=("weights", "graph"), is_only_data=True),
     Format("archive", "wrappers", "container"),
-    Format("shard index", "shards", "container", (".index.json",)),
+    Format("shard index", "shards", "container", (".index.json",), is_only_data=True),
 )

@@ -106,3 +106,14 @@ def test_run_shapes_and_profile_keep_keras_layout(tmp_path, cli):
     _, height, width, _ = CONVNET.arrays("input")[0].shape
     assert nnconvert.shapes(CONVNET.file).layers[1].outputs == [(1, height - 2, width - 2, 4)]
     assert "conv2d_1" in cli("profile", CONVNET.file).out
+
+
+def test_an_h5_file_beside_another_model_is_judged_and_named(cli, tmp_path):
+    (tmp_path / "m").mkdir()
+    plain = keras.Sequential([keras.Input((2,)), layers.Dense(2)])
+    saved(plain, tmp_path / "m/plain.keras")
+    saved(keras.Sequential([plain, layers.Lambda(lambda x: x)]), tmp_path / "m/code.h5")
+    done = cli("inspect", "m", "--strict")
+    assert (done.code, "also holds code.h5" in done.err, "code.h5: has a Lambda" in done.out) == (1, True, True)
+    saved(plain, tmp_path / "m/second.keras")
+    assert len(json.loads(cli("inspect", "m", "--json").out)["files"]) == 3

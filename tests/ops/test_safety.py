@@ -251,6 +251,7 @@ def test_an_onnx_file_is_safe_without_custom_operators(domain, verdict):
         ({"module": "builtins", "class_name": "function", "config": "relu"}, None),
         ({"class_name": "TFOpLambda", "config": {"function": "math.add"}}, None),
         ({"class_name": "TFOpLambda", "config": {"function": "io.gfile.mkdir"}}, "tf.io.gfile.mkdir"),
+        ({"class_name": "Custom>Adam", "config": {}}, None),
         ({"module": "keras.layers", "class_name": "Lambda", "config": {}}, "Lambda"),
         ({"module": "keras.utils", "class_name": "get_file", "config": {}}, "get_file"),
         ({"module": "builtins", "class_name": "function", "config": "eval"}, "eval"),

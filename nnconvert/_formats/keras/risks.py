@@ -15,6 +15,8 @@ _HARMLESS_MODULE = re.compile(
 _HARMLESS_OPERATOR = re.compile(
     r"(math|nn|linalg|__operators__)\.\w+|(compat\.v1\.)?(cast|concat|expand_dims|reshape|shape|split|squeeze|transpose)"
 )
+# TensorFlow 2.11 to 2.13 saved their own optimizers as custom ones.
+_OWN_OPTIMIZER = re.compile(r"Custom>(Adadelta|Adafactor|Adagrad|Adam|AdamW|Adamax|Ftrl|Lion|Nadam|RMSprop|SGD)")
 _HOLDS_CODE = {
     **dict.fromkeys(("Lambda", "__lambda__"), "has a Lambda layer, whose Python code loading would run"),
     "TorchModuleWrapper": "has a TorchModuleWrapper, whose pickle loading would run",
@@ -46,6 +48,7 @@ def _entry_risks(entry: dict[str, Any]) -> Iterator[Risk]:
     elif module == "builtins":  # how Keras marks a function that it finds by its name alone
         yield from unknown_classes([f"builtins.{name}"] if hasattr(builtins, name) else [])
     elif module is None:  # an .h5 file imports nothing, but a class may be one that the user has to supply
-        yield from unknown_classes([name] if ">" in name or entry.get("registered_name") else [])
+        is_custom = (">" in name or entry.get("registered_name")) and not _OWN_OPTIMIZER.fullmatch(name)
+        yield from unknown_classes([name] if is_custom else [])
     elif not _HARMLESS_MODULE.fullmatch(str(module)):
         yield from unknown_classes([f"{str(module)[:200]}.{name}"])
