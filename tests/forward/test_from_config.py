@@ -79,6 +79,13 @@ def test_a_mixture_of_experts_takes_any_batch_and_leaves_some_experts_idle():
         assert gap(Graph("m.onnx")(**text)["logits"], model(**text).logits) < CLOSE
 
 
+def test_a_router_that_takes_its_experts_in_any_order_is_not_called_a_mismatch():
+    experts = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 4, "first_k_dense_replace": 0}
+    model, text = saved("Glm4MoeForCausalLM", **SMALL, **experts, num_key_value_heads=1), padded_text(2, 7)
+    nnconvert.export("m", "m.onnx")
+    assert gap(Graph("m.onnx")(**text)["logits"], model(**text).logits) < CLOSE
+
+
 def test_only_a_causal_model_has_a_cache():
     saved("BertForMaskedLM", **SMALL)
     with pytest.raises(nnconvert.UsageError, match="--kv-cache is for causal"):

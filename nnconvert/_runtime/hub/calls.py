@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from nnconvert._runtime.call import Call, flatten
+from nnconvert._runtime.replacing import replacing
 
 PAST = "past_key_values"
 CACHE_ARGUMENTS = ("cache", PAST)  # the library has renamed it, and not in every model
+_TOPK = torch.topk
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,8 @@ class ModelCall(Call):
     """Inputs go in under `keys`, and the model's own outputs come out."""
 
     def result(self, *inputs: torch.Tensor) -> Any:
-        return self.outputs(dict(zip(self.keys, inputs, strict=True)))
+        with replacing(torch, "topk", _sorted_topk):
+            return self.outputs(dict(zip(self.keys, inputs, strict=True)))
 
     def outputs(self, named: dict[str, Any]) -> Any:
         found = self.with_arguments(named, use_cache=False)
@@ -72,6 +75,11 @@ class SentenceCall(ModelCall):
         model: Any = self.module
         found = super().outputs(named)
         return found | {"sentence_embedding": model.sentence_modules(flatten(found)[0], named["attention_mask"])}
+
+
+def _sorted_topk(*args: Any, **options: Any) -> Any:
+    """Routers take their experts in any order, and torch and onnxruntime would each pick another."""
+    return _TOPK(*args, **{name: value for name, value in options.items() if name != "sorted"})
 
 
 def _first(outputs: Mapping[str, Any]) -> dict[str, Any]:
