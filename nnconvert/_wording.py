@@ -45,7 +45,8 @@ def listing(items: Sequence[object], most: int = 5) -> str:
 def suggestion(typed: str, choices: Iterable[str]) -> str:
     """' Did you mean X?' for the nearest choice, or nothing."""
     by_lower_case = {choice.lower(): choice for choice in choices}
-    nearest = difflib.get_close_matches(typed.lower(), by_lower_case, n=1)
+    endings = [choice for choice in by_lower_case if choice.endswith(f".{typed.lower()}")]
+    nearest = difflib.get_close_matches(typed.lower(), by_lower_case, n=1) or endings
     return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
 
 

@@ -32,7 +32,8 @@ def _changes(changes: Changes, size: int) -> list[Line]:
     sizes = f"{bytes_text(changes.bytes_before)} to {bytes_text(size)} ({size / changes.bytes_before:.0%})"
     facts = [f"{', '.join(changes.passes)}: {nodes}, {sizes}"]
     if changes.error:
-        facts.append(f"that moved the outputs by {changes.error:.1e} of their scale, {changes.rms_error:.1e} in rms")
+        rms = f", {changes.rms_error:.1e} in rms" if changes.rms_error else ""
+        facts.append(f"that moved the outputs by {changes.error:.1e} of their scale{rms}")
     if changes.top_agreement is not None:
         facts.append(f"the top class agrees for {changes.top_agreement:.1%} of {plural(changes.samples, 'sample')}")
     return list(facts)

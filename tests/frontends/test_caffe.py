@@ -6,7 +6,9 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
+from PIL import Image
 
+import nnconvert
 from nnconvert._errors import NnconvertError, UnsupportedError, UsageError
 from nnconvert._formats.open import open_checkpoint
 from nnconvert._frontends.caffe import CLASS_NAMES
@@ -159,3 +161,13 @@ def test_any_number_in_a_prototxt_gives_a_graph_or_one_of_our_errors(tmp_path, n
         (tmp_path / "net.prototxt").write_text(text[:start] + number + text[end:])
         with suppress(NnconvertError):
             lower(open_checkpoint(case.file, graph=tmp_path / "net.prototxt"), [case.arrays("input")[0].shape])
+
+
+def test_a_reshape_to_one_sample_fixes_the_batch_and_pictures_get_the_declared_size(tmp_path):
+    net = write_net(tmp_path, (1, 3, 4, 6), [layer("Reshape", "y", "data", "reshape", "shape {dim: 1 dim: -1 dim: 2}")])
+    pictures = [tmp_path / f"{level}.png" for level in (51, 102, 255)]
+    for number, picture in enumerate(pictures):
+        Image.new("RGB", (9 + number, 7), (int(picture.stem),) * 3).save(picture)
+    (found,) = nnconvert.run(net, *pictures, keep=True, device="cpu").arrays()
+    np.testing.assert_allclose(found, np.broadcast_to(np.array([0.2, 0.4, 1])[:, None, None], (3, 36, 2)), 1e-6)
+    assert nnconvert.export(net, tmp_path / "net.onnx").inputs[0].shape[0] == 1

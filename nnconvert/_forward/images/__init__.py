@@ -18,6 +18,7 @@ from nnconvert._forward.samples import Block
 from nnconvert._model.arrays import Array, from_array
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.graph import Port
+from nnconvert._model.module import Module
 from nnconvert._model.tensor import Shape
 
 Numbers = str | float | Sequence[float] | None
@@ -77,6 +78,8 @@ class Images:
         self._framing = self._recipe.framing if self._recipe else Framing()
         self.levels = flags.over(self._recipe.levels if self._recipe else Levels())
         self._layout = _Layout("chw", 3, (None, None))
+        declared = contents.root.inputs if isinstance(contents.root, Module) else ()
+        self._declared = [each.shape[1:] for each in declared if each.shape]  # the size that the net is meant for
 
     @property
     def channels(self) -> int:
@@ -90,7 +93,7 @@ class Images:
         """Settles the layout and the size, and says what will be done."""
         if len(ports) != 1:
             raise UsageError(f"the model has {len(ports)} inputs, and an image is one. Save each sample as an .npz.")
-        self._layout = _layout(typed or ports[0].axes)
+        self._layout = _layout(typed or (ports[0].shape if ports[0].shape[1:] in self._declared else ports[0].axes))
         height, width = self._layout.size
         is_settled = self._recipe and can_change_size and not typed
         if height and width and not is_settled and self._framing.result != (height, width):

@@ -54,6 +54,8 @@ def _reshape(layer: CaffeSettings, x: Value) -> Value:
         size or x.shape[expect.axis(b, x, index)]
         for index, size in enumerate(layer.integers("dim", None, [], least=-1), start)
     ]
+    if not start and -1 in sizes[1:] and sizes[0] is not x.shape[0] and samples(sizes[:1]) == samples(x.shape[:1]):
+        b.pin(x.shape[0])  # a further sample would run into the rest
     shape = (*x.shape[:start], *sizes, *(x.shape[start + count :] if count >= 0 else ()))
     return layer.walk.memory.reshaped(x, layout.reshape(b, x, shape))
 

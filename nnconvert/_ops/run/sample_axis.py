@@ -34,6 +34,8 @@ def with_axis(values: Array, port: Port, inputs: Sequence[Port], size: int, coun
     batch = batch_size_of(first)
     if isinstance(batch, str) and batch in declared:
         return Output(values, declared.index(batch))
+    if batch == size == 1 and declared[:1] == (1,) and batch_axis(first) == 0:  # as a detector's [1, boxes, 4]
+        return Output(values, 0)
     other_symbols = {axis for given in inputs for axis in given.axes if isinstance(axis, str)}
     varying = [n for n, length in enumerate(declared) if not isinstance(length, int) and n not in port.counted_axes]
     varying.sort(key=lambda axis: declared[axis] in other_symbols)  # time may come before the batch
