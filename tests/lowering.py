@@ -5,14 +5,15 @@ import onnx
 import onnxruntime
 import torch
 
+import nnconvert
 from nnconvert._formats.open import open_checkpoint
 from nnconvert._formats.write.onnx import write_onnx
 from nnconvert._frontends.lower import lower
 from nnconvert._layers.assemble import assemble
 from nnconvert._layers.builder import Builder
 from nnconvert._layers.value import leaves
-from nnconvert._model.dtype import FLOAT32
 from nnconvert._model.module import Module
+from tests.onnx_files import run_onnx
 from tests.random_models import flat, forward
 
 
@@ -23,7 +24,7 @@ def lowered(folder, model, shape, **options):
 
 def built(layers, shape):
     """The graph of `layers(builder, input)`."""
-    b = Builder(Module(""), 20, FLOAT32)
+    b = Builder(Module(""), 20)
     return assemble(b, list(leaves(layers(b, b.add_input(shape)))), [])
 
 
@@ -38,6 +39,14 @@ def runner(folder, graph):
     return lambda *arrays: session.run(
         None, {port.name: np.asarray(x, port.dtype.name) for port, x in zip(graph.inputs, arrays, strict=True)}
     )
+
+
+def exported_in_float16(folder, file, x):
+    """The outputs for `x` of the file's export with --dtype f16."""
+    path = folder / "half.onnx"
+    result = nnconvert.export(file, path, dtype="f16", input_shapes=[tuple(x.shape)], verify=False)
+    onnx.checker.check_model(path, full_check=True)
+    return run_onnx(path, np.asarray(x, result.inputs[0].dtype))
 
 
 def assert_close(found, wanted, tolerance=2e-4):

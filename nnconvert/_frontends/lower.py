@@ -12,7 +12,6 @@ from nnconvert._layers.builder import Builder
 from nnconvert._layers.errors import NeedsCodeError
 from nnconvert._layers.value import Data, Value
 from nnconvert._model.checkpoint import Checkpoint
-from nnconvert._model.dtype import FLOAT32, DType
 from nnconvert._model.graph import Graph
 from nnconvert._model.module import DeclaredInput, Module
 from nnconvert._model.tensor import Shape
@@ -41,7 +40,6 @@ def lower(
     input_shapes: Sequence[Shape],
     *,
     opset: int = 20,
-    dtype: DType = FLOAT32,
     fixed: Collection[tuple[int, int]] = (),
 ) -> Graph:
     """Raises NeedsCodeError before it looks at the shapes, and ShapeError where they do not fit.
@@ -51,7 +49,7 @@ def lower(
     root = checkpoint.module
     with blaming(checkpoint.path):
         check_supported(root)
-        b = Builder(root, opset, dtype)
+        b = Builder(root, opset)
         walk = Walk(b, _frontend(root.framework).lower_module)
         inputs = _add_inputs(b, root.inputs, input_shapes)
         b.name_outputs(root.output_names)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from nnconvert._layers.builder import Builder, Place
 from nnconvert._layers.size import Dim, InputAxis, Size, free_axes, is_counted, known, samples
 from nnconvert._layers.value import Value
-from nnconvert._model.dtype import INT64
+from nnconvert._model.dtype import FLOAT32, INT64
 from nnconvert._model.graph import Graph, Layer, Node, Port, Window
 
 
@@ -38,7 +38,7 @@ def assemble(
 
     def port(value: Value, name: str | None = None) -> Port:
         name = name or names.get(value.name, value.name)
-        dtype, axes = value.element.dtype or b.dtype, tuple(map(declared, value.shape))
+        dtype, axes = value.element.dtype or FLOAT32, tuple(map(declared, value.shape))
         counted = tuple(axis for axis, dim in enumerate(value.shape) if is_counted(dim))
         return Port(name, dtype, samples(value.shape), axes, value.element.index_range, counted)
 

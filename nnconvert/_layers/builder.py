@@ -2,7 +2,6 @@
 
 import struct
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
 from ctypes import c_float
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from nnconvert._errors import UnsupportedError
 from nnconvert._layers.errors import ShapeError, Wanted, label
 from nnconvert._layers.size import Dim, InputAxis, Size, free_axes, is_counted, sample, samples
 from nnconvert._layers.value import Element, Value
-from nnconvert._model.dtype import FLOAT16, FLOAT32, INT64, DType
+from nnconvert._model.dtype import FLOAT32, INT64, DType
 from nnconvert._model.graph import Node, Window
 from nnconvert._model.module import Module, join
 from nnconvert._model.notes import FixedSizeNote
@@ -23,7 +22,6 @@ from nnconvert._wording import shape_text
 _REARRANGING = frozenset(
     {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Gather", "Expand", "Pad"}
 )
-_LARGEST_FLOAT16 = 65504.0
 _LARGEST_SIZE = 1 << 62
 
 
@@ -35,10 +33,10 @@ class Place(NamedTuple):
 
 
 class Builder:
-    """`dtype` is the type that the graph computes in. Layer functions add to `multiply_adds` and set `window`."""
+    """The graph computes in float32. Layer functions add to `multiply_adds` and set `window`."""
 
-    def __init__(self, root: Module, opset: int, dtype: DType) -> None:
-        self.opset, self.dtype = opset, dtype
+    def __init__(self, root: Module, opset: int) -> None:
+        self.opset = opset
         self.place = Place("", root)
         self.multiply_adds = 0
         self.window: Window | None = None
@@ -82,7 +80,7 @@ class Builder:
         first = next(value for value in inputs if value)
         if dtype is None and op not in _REARRANGING:
             inputs = tuple(value and self._for_computing(value) for value in inputs)
-        element = first.element if op in _REARRANGING else Element(dtype or self.dtype)
+        element = first.element if op in _REARRANGING else Element(dtype or FLOAT32)
         return self._add_node(op, inputs, [(element, first.shape if shape is None else shape)], options)[0]
 
     def emit_several(
@@ -93,8 +91,8 @@ class Builder:
         return self._add_node(op, inputs, [(Element(dtype), shape) for dtype, shape in results], options)
 
     def floats(self, x: Value) -> Value:
-        x.element.dtype = x.element.dtype or self.dtype
-        return x if x.element.dtype == self.dtype else self.cast(x, self.dtype)
+        x.element.dtype = x.element.dtype or FLOAT32
+        return x if x.element.dtype == FLOAT32 else self.cast(x, FLOAT32)
 
     def indices(self, x: Value, lowest: int, highest: int) -> Value:
         """`x` as int64. An input that is first used so becomes one of indices in this range."""
@@ -104,27 +102,20 @@ class Builder:
             element.dtype, element.index_range = INT64, (max(low, lowest), min(high, highest))
         return x if element.dtype == INT64 else self.cast(x, INT64)
 
-    @contextmanager
-    def computing_in(self, dtype: DType) -> Iterator[None]:
-        """For a few nodes that float16 would spoil. Pass what enters and leaves through `floats`."""
-        outer, self.dtype = self.dtype, dtype
-        yield
-        self.dtype = outer
-
     def cast(self, x: Value, dtype: DType) -> Value:
         return self.emit("Cast", x, dtype=dtype, to=dtype.onnx)
 
     def weight(self, tensor: Tensor, role: str) -> Value:
-        """A lazy constant in the compute type, named after this layer and `role`. Tied tensors give one constant."""
+        """A lazy constant in float32, named after this layer and `role`. Tied tensors give one constant."""
         if tensor.storage is None:
             raise self.unsupported(f"its {role} was saved without values (on the meta device)")
         if tensor.dtype.kind in ("complex", "packed"):
             raise self.unsupported(f"its {role} is {tensor.dtype}")
-        return self._constant(tensor.place, join(self.place.name, role), _lazy_cast(tensor, self.dtype), tensor)
+        return self._constant(tensor.place, join(self.place.name, role), _in_float32(tensor), tensor)
 
     def scalar(self, number: float, dtype: DType | None = None) -> Value:
-        """A constant of no axes, in the compute type unless `dtype` says otherwise."""
-        return self._literal(dtype or self.dtype, (), [number])
+        """A constant of no axes, in float32 unless `dtype` says otherwise."""
+        return self._literal(dtype or FLOAT32, (), [number])
 
     def vector(self, numbers: Sequence[float], dtype: DType = INT64) -> Value:
         return self._literal(dtype, (len(numbers),), numbers)
@@ -164,11 +155,9 @@ class Builder:
     def literal_tensor(self, dtype: DType, shape: Shape, numbers: Sequence[float]) -> Tensor:
         if dtype == INT64 and any(not -(1 << 63) <= number < 1 << 63 for number in numbers):
             raise self.unsupported("it needs a number past 64 bits")
-        if dtype == FLOAT16:
-            numbers = [n * float("inf") if abs(n) > _LARGEST_FLOAT16 else n for n in numbers]
-        elif dtype == FLOAT32:
+        if dtype == FLOAT32:
             numbers = [c_float(number).value for number in numbers]
-        code = {"int64": "q", "float16": "e", "float32": "f", "float64": "d"}[dtype.name]
+        code = {"int64": "q", "float32": "f", "float64": "d"}[dtype.name]
         return Tensor(dtype, shape, MemoryStorage(struct.pack(f"<{len(numbers)}{code}", *numbers)))
 
     def _for_computing(self, x: Value) -> Value:
@@ -242,10 +231,10 @@ class Builder:
         return name if axis.role and len(self.inputs) == 1 else f"{name} of {self.inputs[axis.input].name}"
 
 
-def _lazy_cast(tensor: Tensor, dtype: DType) -> Tensor:
+def _in_float32(tensor: Tensor) -> Tensor:
     def produce() -> Iterator[Bytes]:
         from nnconvert._model.cast import cast  # costs numpy, which a lowering that reads no weights must not
 
-        return cast(tensor, dtype).chunks()
+        return cast(tensor, FLOAT32).chunks()
 
-    return tensor if tensor.dtype == dtype else Tensor.computed(dtype, tensor.shape, produce)
+    return tensor if tensor.dtype == FLOAT32 else Tensor.computed(FLOAT32, tensor.shape, produce)

@@ -13,19 +13,17 @@ from nnconvert._model.dtype import FLOAT32, INT32, INT64
 def pack(b: Builder, x: Value, mask: Value) -> tuple[Value, Value]:
     """`x` with the steps that count first, in their order; and as int32 how many those are, but at least 1."""
     steps = x.shape[1]
-    with b.computing_in(FLOAT32):
-        mask = b.floats(mask)
-        rank = subtract(b, multiply(b, mask, b.emit("Squeeze", b.sizes([steps]), shape=())), positions(b, steps))
-        results = [(FLOAT32, mask.shape), (INT64, mask.shape)]
-        _, order = b.emit_several("TopK", rank, b.sizes([steps]), results=results, axis=1)
-        lengths = b.cast(binary(b, "Max", reduce(b, "Sum", mask, [1]), 1), INT32)
+    mask = b.floats(mask)
+    rank = subtract(b, multiply(b, mask, b.emit("Squeeze", b.sizes([steps]), shape=())), positions(b, steps))
+    results = [(FLOAT32, mask.shape), (INT64, mask.shape)]
+    _, order = b.emit_several("TopK", rank, b.sizes([steps]), results=results, axis=1)
+    lengths = b.cast(binary(b, "Max", reduce(b, "Sum", mask, [1]), 1), INT32)
     return _take_steps(b, x, order), lengths
 
 
 def unpack(b: Builder, outputs: Value, mask: Value, before: Value) -> Value:
     """The packed `outputs` at their own steps. A step that was left out repeats the last, or [batch, size] `before`."""
-    with b.computing_in(FLOAT32):
-        counts = b.cast(b.emit("CumSum", b.floats(mask), b.scalar(1, INT64)), INT64)
+    counts = b.cast(b.emit("CumSum", b.floats(mask), b.scalar(1, INT64)), INT64)
     return _take_steps(b, layout.concat(b, [layout.unsqueeze(b, before, 1), outputs], 1), counts)
 
 

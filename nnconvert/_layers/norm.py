@@ -21,7 +21,7 @@ from nnconvert._layers.arithmetic import (
 from nnconvert._layers.builder import Builder
 from nnconvert._layers.size import known
 from nnconvert._layers.value import Value
-from nnconvert._model.dtype import FLOAT32, INT64
+from nnconvert._model.dtype import INT64
 from nnconvert._model.tensor import Tensor
 
 
@@ -145,9 +145,5 @@ def _standardize(b: Builder, x: Value, axes: Sequence[int], eps: float) -> Value
 
 
 def _divide_by_root_mean_square(b: Builder, x: Value, axes: Sequence[int], eps: float) -> Value:
-    """In float32, since squares overflow float16 from 256 on."""
     x = b.floats(x)
-    with b.computing_in(FLOAT32):
-        x = b.floats(x)
-        y = divide(b, x, power(b, add(b, reduce(b, "Mean", multiply(b, x, x), axes, keep=True), eps), 0.5))
-    return b.floats(y)
+    return divide(b, x, power(b, add(b, reduce(b, "Mean", multiply(b, x, x), axes, keep=True), eps), 0.5))

@@ -10,7 +10,7 @@ from nnconvert._layers.size import Dim, Dims, product, samples
 from nnconvert._layers.sliding import Fit
 from nnconvert._layers.value import Value
 from nnconvert._layers.window import Axis, Convention, Slide
-from nnconvert._model.dtype import INT64
+from nnconvert._model.dtype import FLOAT32, INT64
 from nnconvert._model.graph import Window
 
 # What Torch7 and BigDL give for a window that lies wholly past the input. PyTorch gives minus infinity.
@@ -34,7 +34,7 @@ def max_pool_with_indices(
     fit = sliding.fit(b, x, slide, convention)
     grown, pads = sliding.padded(b, x, fit.pads, _lowest(convention), [axis.kernel for axis in axes])
     shape = (*x.shape[:2], *fit.output)
-    results = [(b.dtype, shape), (INT64, shape)]
+    results = [(FLOAT32, shape), (INT64, shape)]
     y, flat = b.emit_several("MaxPool", grown, results=results, pads=pads, **sliding.attributes(slide))
     if grown is x:
         return y, b.emit("Mod", flat, b.sizes([product(x.shape[2:])]), dtype=INT64)

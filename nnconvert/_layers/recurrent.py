@@ -10,6 +10,7 @@ from nnconvert._layers.builder import Builder
 from nnconvert._layers.dense import matrix_shape
 from nnconvert._layers.size import sample
 from nnconvert._layers.value import Value
+from nnconvert._model.dtype import FLOAT32
 from nnconvert._model.tensor import Shape, Tensor
 
 Kind = Literal["RNN_TANH", "RNN_RELU", "GRU", "LSTM"]
@@ -64,8 +65,8 @@ def recur(
     projection = stacked(projections, "weight_hr", (count, width, hidden), [0]) if projections else None
     if projection:  # the state meets nothing but this matrix, so the operator can carry it unprojected
         from_state = b.emit("MatMul", from_state, projection, shape=(count, rows, hidden))
-    states = [(b.dtype, (count, batch, hidden))] * (2 if op == "LSTM" else 1)
-    results = [(b.dtype, (steps, count, batch, hidden)), *states]
+    states = [(FLOAT32, (count, batch, hidden))] * (2 if op == "LSTM" else 1)
+    results = [(FLOAT32, (steps, count, batch, hidden)), *states]
     operands = x, from_input, from_state, bias, lengths, *(layout.unsqueeze(b, start, 0) for start in starts)
     values = b.emit_several(op, *operands, results=results, **_options(kind, hidden, count) | options)
     if projection:

@@ -73,9 +73,8 @@ def _options(mode: Mode, align_corners: bool) -> dict[str, Any]:
 
 def _resample(b: Builder, x: Value, sizes: Sequence[Dim], factors: Sequence[float | None], mode: Mode) -> Value:
     for axis, (size, factor) in enumerate(zip(sizes, factors, strict=True), 2):
-        with b.computing_in(FLOAT32):
-            step = _step(b, x.shape[axis], size, factor, mode, sizes)
-            taps = _taps(b, b.floats(positions(b, size)), step, mode)
+        step = _step(b, x.shape[axis], size, factor, mode, sizes)
+        taps = _taps(b, b.floats(positions(b, size)), step, mode)
         last = b.sizes([x.shape[axis] - 1])
         parts = []
         for index, weight in taps:

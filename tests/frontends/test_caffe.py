@@ -14,11 +14,10 @@ from nnconvert._formats.open import open_checkpoint
 from nnconvert._frontends.caffe import CLASS_NAMES
 from nnconvert._frontends.input_shape import lower_with_guess
 from nnconvert._frontends.lower import lower
-from nnconvert._model.dtype import FLOAT16
 from tests.caffe_files import field, saved_layer, write_net
 from tests.cases import Case, cases
 from tests.generate.caffe_layers import conv, layer, pool
-from tests.lowering import assert_close, runner
+from tests.lowering import assert_close, exported_in_float16, runner
 
 RECORDED = cases("caffe*/*")
 X = np.random.default_rng(0).standard_normal((2, 2, 5, 4), np.float32)
@@ -91,7 +90,7 @@ def test_a_count_of_detections_is_open_and_bounded():
 def test_a_detector_exports_in_float16(tmp_path):
     case = Case("caffe/ssd-face-detector")
     (x,), (wanted,) = case.arrays("input"), case.arrays("output")
-    (found,) = runner(tmp_path, lower(open_checkpoint(case.file), [x.shape], dtype=FLOAT16))(x)
+    (found,) = exported_in_float16(tmp_path, case.file, x)
     assert found.dtype == np.float16
     assert_close([found[0, 0, 0]], [wanted[0, 0, 0]], 1e-2)
 

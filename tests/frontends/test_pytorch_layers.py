@@ -13,9 +13,9 @@ from nnconvert._formats.open import open_checkpoint
 from nnconvert._formats.write.onnx import IR_VERSIONS
 from nnconvert._frontends.lower import lower, supported_layers
 from nnconvert._frontends.pytorch.classes import SEQUENTIALS
-from nnconvert._model.dtype import FLOAT16, FLOAT32, INT64
+from nnconvert._model.dtype import FLOAT32, INT64
 from tests.cases import cases
-from tests.lowering import assert_close, assert_matches_torch, lowered, runner
+from tests.lowering import assert_close, assert_matches_torch, exported_in_float16, lowered, runner
 from tests.random_models import flat, forward, random_model, randomize
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -38,9 +38,10 @@ def test_random_sequential_matches_torch_at_several_sizes(tmp_path, seed):
 def test_random_layer_runs_in_float16(tmp_path, seed):
     model, x = random_model(seed, most_layers=1)
     model, x = model.half().float(), x.half().to(x.dtype)
-    graph = lowered(tmp_path, model, x.shape, dtype=FLOAT16)
-    assert graph.outputs[0].dtype == FLOAT16
-    assert_close(runner(tmp_path, graph)(x)[:1], flat(forward(model, x))[:1], tolerance=2e-2)
+    torch.save(model, tmp_path / "model.pth")
+    outputs = exported_in_float16(tmp_path, tmp_path / "model.pth", x)
+    assert outputs[0].dtype.name == "float16"
+    assert_close(outputs[:1], flat(forward(model, x))[:1], tolerance=2e-2)
 
 
 def single(make, shape):

@@ -23,19 +23,18 @@ def detection_output(layer: CaffeSettings, bottoms: Sequence[Value]) -> Value:
     if not labels:
         raise layer.bad_setting("num_classes")
     offsets, confidences, priors = map(b.floats, bottoms)
-    with b.computing_in(FLOAT32):  # all that NonMaxSuppression takes
-        boxes = _boxes(layer, b.floats(offsets), b.floats(priors), classes)
-        if layer.flag("clip"):  # OpenCV's, which its face detector sets
-            boxes = activation.clip(b, boxes, 0, 1)
-        scores = _by_class(b, b.floats(confidences), boxes.shape[2], classes, 1)
-        scores, boxes = (_of_labels(b, each, labels) for each in (layout.squeeze(b, scores, 3), boxes))
-        scores, order = _best(b, scores, layer.integer("top_k", -1))
-        boxes = _expanded(b, boxes, (*scores.shape[:2], *boxes.shape[2:]))
-        order = _expanded(b, layout.unsqueeze(b, order, 3), (*order.shape, 4))
-        boxes = b.emit("GatherElements", boxes, order, shape=order.shape, axis=2)
-        kept, most = _best_of_each_image(b, _suppressed(layer, boxes, scores), layer.integer("keep_top_k", -1))
-        rows = _rows(b, labels, boxes, scores, kept, counted(most))
-    return layout.unsqueeze(b, layout.unsqueeze(b, b.floats(rows), 0), 0)
+    boxes = _boxes(layer, offsets, priors, classes)
+    if layer.flag("clip"):  # OpenCV's, which its face detector sets
+        boxes = activation.clip(b, boxes, 0, 1)
+    scores = _by_class(b, confidences, boxes.shape[2], classes, 1)
+    scores, boxes = (_of_labels(b, each, labels) for each in (layout.squeeze(b, scores, 3), boxes))
+    scores, order = _best(b, scores, layer.integer("top_k", -1))
+    boxes = _expanded(b, boxes, (*scores.shape[:2], *boxes.shape[2:]))
+    order = _expanded(b, layout.unsqueeze(b, order, 3), (*order.shape, 4))
+    boxes = b.emit("GatherElements", boxes, order, shape=order.shape, axis=2)
+    kept, most = _best_of_each_image(b, _suppressed(layer, boxes, scores), layer.integer("keep_top_k", -1))
+    rows = _rows(b, labels, boxes, scores, kept, counted(most))
+    return layout.unsqueeze(b, layout.unsqueeze(b, rows, 0), 0)
 
 
 def _by_class(b: Builder, x: Value, priors: Dim, classes: int, width: int) -> Value:

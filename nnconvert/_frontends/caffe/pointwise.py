@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from nnconvert._frontends.caffe.settings import CaffeSettings, Rule
-from nnconvert._layers import activation, expect, layout
+from nnconvert._layers import activation, expect, indexing, layout
 from nnconvert._layers.arithmetic import (
     Binary,
     add,
@@ -22,7 +22,6 @@ from nnconvert._layers.value import Value
 from nnconvert._model.dtype import FLOAT32, INT64
 
 _ELTWISE: dict[str, Binary] = {"SUM": "Add", "PROD": "Mul", "MAX": "Max"}
-_BEFORE_THE_START = -(1 << 63)
 
 
 def eltwise(layer: CaffeSettings, bottoms: Sequence[Value]) -> Value:
@@ -75,10 +74,9 @@ def _mvn(layer: CaffeSettings, x: Value) -> Value:
     axes = range(first, x.rank)
     y = subtract(b, x, reduce(b, "Mean", x, axes, keep=True))
     if layer.flag("normalize_variance", True):
-        with b.computing_in(FLOAT32):
-            deviation = power(b, reduce(b, "Mean", multiply(b, y, y), axes, keep=True), 0.5)
-            y = divide(b, y, add(b, deviation, layer.number("eps", 1e-9)))
-    return b.floats(y)
+        deviation = power(b, reduce(b, "Mean", multiply(b, y, y), axes, keep=True), 0.5)
+        y = divide(b, y, add(b, deviation, layer.number("eps", 1e-9)))
+    return y
 
 
 def _reduction(layer: CaffeSettings, x: Value) -> Value:
@@ -103,9 +101,9 @@ def _largest(layer: CaffeSettings, x: Value, axis: int, count: int) -> tuple[Val
     """Indices, as floats, and values. Of equal values Caffe takes the last first, and TopK the first."""
     b = layer.b
     expect.at_least(b, x, axis, count)
-    backward = b.emit("Slice", x, *(b.vector([number]) for number in (-1, _BEFORE_THE_START, axis, -1)))
+    backward = indexing.flip(b, x, axis)
     shape = layout.resized(x.shape, axis, count)
-    results = [(b.dtype, shape), (INT64, shape)]
+    results = [(FLOAT32, shape), (INT64, shape)]
     values, from_the_end = b.emit_several("TopK", backward, b.vector([count]), results=results, axis=axis)
     return b.floats(binary(b, "Sub", b.sizes([x.shape[axis] - 1]), from_the_end, INT64)), values
 

@@ -22,18 +22,16 @@ def prior_box(layer: CaffeSettings, bottoms: Sequence[Value]) -> Value:
     variances = layer.numbers("variance") or [0.1]
     if len(variances) not in (1, 4):
         raise layer.bad_setting("variance")
-    with b.computing_in(FLOAT32):
-        pixels = grid.extent(b, *image_size)
-        steps = _pair(layer, "step", "step")
-        step = b.vector(steps[::-1], FLOAT32) if steps else divide(b, pixels, grid.extent(b, height, width))
-        centres = multiply(b, add(b, grid.cell_positions(b, height, width), layer.number("offset", 0.5)), step)
-        corners = add(b, centres, layout.reshape(b, b.vector(reaches, FLOAT32), (len(reaches) // 2, 2)))
-        corners = layout.reshape(b, divide(b, corners, pixels), (1, 1, -1, 4))
-        if layer.flag("clip"):
-            corners = activation.clip(b, corners, 0, 1)
-        spread = multiply(b, filled(b, corners.shape, 1), b.vector(variances, FLOAT32))
-        priors = layout.flatten(b, layout.concat(b, [corners, spread], 1), 2)
-    return b.floats(priors)
+    pixels = grid.extent(b, *image_size)
+    steps = _pair(layer, "step", "step")
+    step = b.vector(steps[::-1], FLOAT32) if steps else divide(b, pixels, grid.extent(b, height, width))
+    centres = multiply(b, add(b, grid.cell_positions(b, height, width), layer.number("offset", 0.5)), step)
+    corners = add(b, centres, layout.reshape(b, b.vector(reaches, FLOAT32), (len(reaches) // 2, 2)))
+    corners = layout.reshape(b, divide(b, corners, pixels), (1, 1, -1, 4))
+    if layer.flag("clip"):
+        corners = activation.clip(b, corners, 0, 1)
+    spread = multiply(b, filled(b, corners.shape, 1), b.vector(variances, FLOAT32))
+    return layout.flatten(b, layout.concat(b, [corners, spread], 1), 2)
 
 
 def _pair(layer: CaffeSettings, both: str, prefix: str) -> list[int]:

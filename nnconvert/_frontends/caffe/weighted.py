@@ -8,7 +8,6 @@ from nnconvert._layers import activation, dense, expect, layout, norm
 from nnconvert._layers.arithmetic import add, multiply
 from nnconvert._layers.errors import label
 from nnconvert._layers.value import Value
-from nnconvert._model.dtype import FLOAT32
 
 
 def scale(layer: CaffeSettings, bottoms: Sequence[Value]) -> Value:
@@ -79,13 +78,10 @@ def _prelu(layer: CaffeSettings, x: Value) -> Value:
 
 
 def _normalize(layer: CaffeSettings, x: Value) -> Value:
-    """In float32, since the sum of squares overflows float16."""
     b = layer.b
     expect.rank_from(b, x, 2)
     rows = b.floats(layout.flatten(b, x, 1) if layer.flag("across_spatial", True) else x)
-    with b.computing_in(FLOAT32):
-        rows = norm.unit_length(b, b.floats(rows), 1, 2, layer.number("eps", 1e-10))
-    y = layout.reshape(b, b.floats(rows), x.shape)
+    y = layout.reshape(b, norm.unit_length(b, rows, 1, 2, layer.number("eps", 1e-10)), x.shape)
     if layer.flag("channel_shared", True):
         return multiply(b, y, b.weight(layer.blob("weight", ()), "weight"))
     return norm.scale_channels(b, y, norm.Affine(layer.blob("weight")))

@@ -62,10 +62,8 @@ def _parts(layer: Settings, x: Value, anchors: int) -> list[Value]:
 
 def _sized(b: Builder, growth: Value, anchors: list[list[float]], measure: Value) -> Value:
     """`anchors` count cells of `measure`, of which the result is a fraction."""
-    with b.computing_in(FLOAT32):
-        sizes = layout.unflatten(b, b.vector([side for anchor in anchors for side in anchor], FLOAT32), 0, (-1, 2))
-        fractions = divide(b, sizes, grid.extent(b, *sliding.spatial_sizes(b, measure, 2)))
-    return multiply(b, growth, fractions)
+    sizes = layout.unflatten(b, b.vector([side for anchor in anchors for side in anchor], FLOAT32), 0, (-1, 2))
+    return multiply(b, growth, divide(b, sizes, grid.extent(b, *sliding.spatial_sizes(b, measure, 2))))
 
 
 def _rows(b: Builder, centre: Value, size: Value, objectness: Value, classes: Value) -> Value:

@@ -11,18 +11,15 @@ from nnconvert._frontends.input_shape.probing import Lowering, shapes_of
 from nnconvert._frontends.lower import lower
 from nnconvert._layers.errors import ShapeError
 from nnconvert._model.checkpoint import Checkpoint
-from nnconvert._model.dtype import FLOAT32, DType
 from nnconvert._model.graph import Graph
 from nnconvert._model.notes import GuessNote
 from nnconvert._model.tensor import Shape
 from nnconvert._wording import shape_text
 
 
-def lower_with_guess(
-    checkpoint: Checkpoint, input_shapes: Sequence[Shape] | None, *, opset: int = 20, dtype: DType = FLOAT32
-) -> Graph:
+def lower_with_guess(checkpoint: Checkpoint, input_shapes: Sequence[Shape] | None, *, opset: int = 20) -> Graph:
     """A guess is said to be one in the graph's notes. A misfit names its layer, and a shape that would fit."""
-    lowering = partial(lower, checkpoint, opset=opset, dtype=dtype)
+    lowering = partial(lower, checkpoint, opset=opset)
     with blaming(checkpoint.path):
         if declared := checkpoint.module.inputs:
             shapes = input_shapes or declared_shapes(declared)

@@ -10,7 +10,7 @@ from nnconvert._layers import activation, channels_last, expect, layout
 from nnconvert._layers.arithmetic import add, binary, compare, multiply, positions, reduce, subtract, where
 from nnconvert._layers.builder import Builder
 from nnconvert._layers.value import Value
-from nnconvert._model.dtype import INT64
+from nnconvert._model.dtype import FLOAT32, INT64
 from nnconvert._model.module import Module
 
 Function = Callable[[Builder, Value], Value]
@@ -32,7 +32,7 @@ def _sparse_plus(b: Builder, x: Value) -> Value:
 
 def _sparsemax(b: Builder, x: Value) -> Value:
     """Its threshold is the largest of (the sum of the k largest values - 1) / k."""
-    results = [(b.dtype, x.shape), (INT64, x.shape)]
+    results = [(FLOAT32, x.shape), (INT64, x.shape)]
     ordered, _ = b.emit_several("TopK", x, b.sizes(x.shape[-1:]), results=results, axis=-1)
     sums = subtract(b, b.emit("CumSum", ordered, b.scalar(-1, INT64)), 1)
     limits = binary(b, "Div", sums, add(b, positions(b, x.shape[-1]), 1))
@@ -157,8 +157,7 @@ def masked_softmax(b: Builder, x: Value, mask: Value | None, *, zeroes: bool) ->
     """Over the last axis. A row with nothing left in it gives zeros with `zeroes`, and otherwise equal shares."""
     if mask is None:
         return activation.softmax(b, x, -1)
-    lowest = -1e9 if b.dtype.itemsize > 2 else -6e4
-    shares = activation.softmax(b, where(b, compare(b, "Greater", mask, 0.5), x, lowest), -1)
+    shares = activation.softmax(b, where(b, compare(b, "Greater", mask, 0.5), x, -1e9), -1)
     return multiply(b, shares, mask) if zeroes else shares
 
 

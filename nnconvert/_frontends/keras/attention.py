@@ -12,16 +12,13 @@ from nnconvert._layers.builder import Builder
 from nnconvert._layers.masked_steps import blend
 from nnconvert._layers.size import Dim
 from nnconvert._layers.value import Data, Value
-from nnconvert._model.dtype import FLOAT32
 
 
 def _near(b: Builder, queries: Dim, keys: Dim, ahead: int, behind: int | None = None) -> Value:
     """A [queries, keys] mask of the keys that lie at most so far from their query."""
-    with b.computing_in(FLOAT32):
-        distance = subtract(b, positions(b, keys), layout.unsqueeze(b, positions(b, queries), 1))
-        mask = where(b, compare(b, "LessOrEqual", distance, ahead), 1, 0)
-        mask = mask if behind is None else where(b, compare(b, "GreaterOrEqual", distance, -behind), mask, 0)
-    return b.floats(mask)
+    distance = subtract(b, positions(b, keys), layout.unsqueeze(b, positions(b, queries), 1))
+    mask = where(b, compare(b, "LessOrEqual", distance, ahead), 1, 0)
+    return mask if behind is None else where(b, compare(b, "GreaterOrEqual", distance, -behind), mask, 0)
 
 
 def _heads(layer: KerasSettings, x: Value, part: str, heads: int, size: int) -> Value:

@@ -34,7 +34,7 @@ def _embedding(layer: KerasSettings) -> Value:
     b, x, count = layer.b, layer.input(), layer.count("input_dim")
     table = layer.weight("embeddings", (count, layer.count("output_dim")))
     if any(x.element is each.element for each in b.inputs):
-        x.element.dtype = x.element.dtype or FLOAT32  # float16 holds no whole number past 2,048
+        x.element.dtype = x.element.dtype or FLOAT32
         x.element.index_range = 0, min(count - 1, x.element.index_range[1] if x.element.index_range else count)
     if x.rank == 2:
         expect.name_axes(x.shape[1:], ["length"])

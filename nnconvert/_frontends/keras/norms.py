@@ -8,7 +8,6 @@ from nnconvert._layers.arithmetic import add, binary, divide, multiply, reduce, 
 from nnconvert._layers.builder import Builder
 from nnconvert._layers.size import sample
 from nnconvert._layers.value import Value
-from nnconvert._model.dtype import FLOAT32
 from nnconvert._model.layout import inverse
 
 _EPSILON = 1e-3
@@ -76,11 +75,8 @@ def _rms_norm(layer: KerasSettings, x: Value) -> Value:
 
 def unit_length(b: Builder, x: Value, axes: Sequence[int], least_squares: float = _LEAST_SQUARES) -> Value:
     x = b.floats(x)
-    with b.computing_in(FLOAT32):
-        x = b.floats(x)
-        squares = binary(b, "Max", reduce(b, "Sum", multiply(b, x, x), axes, keep=True), least_squares)
-        y = divide(b, x, b.emit("Sqrt", squares))
-    return b.floats(y)
+    squares = binary(b, "Max", reduce(b, "Sum", multiply(b, x, x), axes, keep=True), least_squares)
+    return divide(b, x, b.emit("Sqrt", squares))
 
 
 def _normalization(layer: KerasSettings, x: Value) -> Value:

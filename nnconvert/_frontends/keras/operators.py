@@ -74,7 +74,7 @@ def _clip(op: KerasSettings, x: Value) -> Value:
 
 
 def _cast(op: KerasSettings) -> Value:
-    """Floats of every width are computed in the export's own."""
+    """Floats of every width are computed in float32."""
     b, x, dtype = op.b, op.input(*_FIRST), BY_NAME.get(str(op.get("dtype")))
     if dtype is None or dtype.kind not in ("float", "int", "uint", "bool"):
         raise op.bad_setting("dtype")
