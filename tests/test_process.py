@@ -1,5 +1,6 @@
 """Promises that only a whole process can show: what is imported, peak memory, signals, a full disk, pipes."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -107,3 +108,17 @@ def test_a_reader_that_leaves_early_is_no_error(tmp_path):
 def test_a_result_that_cannot_be_printed_is_an_error(small):
     done = run(small, "inspect", "model.pth", before="sys.stdout = open('/dev/full', 'w')")
     assert (done.returncode, done.stderr) == (2, "error: cannot print the result: No space left on device.\n")
+
+
+@on_linux
+@pytest.mark.parametrize("descriptor", [1, 2])
+def test_a_closed_stream_is_no_error(small, descriptor):
+    command = [sys.executable, "-m", "nnconvert", "export", "model.pth", "--safetensors", "--force"]
+    assert subprocess.run(command, cwd=small, preexec_fn=lambda: os.close(descriptor)).returncode == 0
+
+
+@on_linux
+def test_a_piped_input_is_called_a_pipe(small):
+    command = [sys.executable, "-m", "nnconvert", "run", "model.pth", "/dev/stdin"]
+    done = subprocess.run(command, cwd=small, input="1 2", capture_output=True, text=True)
+    assert (done.returncode, "is a pipe" in done.stderr) == (2, True)

@@ -13,6 +13,7 @@ from nnconvert._wording import listing, plural
 
 _MOST_LINES = 12
 _SHORT_LIST = 12
+_KERAS_ROLE = re.compile(r"\.(\w*kernel|gamma|beta|moving_mean|moving_variance|embeddings)$")
 _PAST_TENSE = {"transpose": "transposed", "permute": "permuted", "reshape": "reshaped"}
 
 
@@ -65,7 +66,7 @@ def _paired(copied: list[Copied], in_full: bool) -> list[list[Line]]:
 
 
 def _layer(name: str) -> str:
-    return layer_name(SLICE.sub("", name))
+    return layer_name(_KERAS_ROLE.sub(".weight", SLICE.sub("", name)))
 
 
 def _keeps_order(rows: list[tuple[str, str, str]]) -> bool:
@@ -99,8 +100,8 @@ def _main_reason(tensors: list[Kept]) -> Kept:
 
 def _unused(report: CopyReport, layers: list[str], in_full: bool) -> list[list[Line]]:
     partly_used = {_layer(pair.from_) for pair in report.copied}
-    names = [name for name in layers if name not in partly_used]
-    names += [name for name in report.unused if layer_name(name) in partly_used]
+    names = [name for name in layers if _layer(name) not in partly_used]
+    names += [name for name in report.unused if _layer(name) in partly_used]
     groups = grouped(names, lambda name: name if in_full else without_numbers(name)).values()
     return [[f"  {_common(group)}{_times(len(group))}"] for group in groups]
 

@@ -41,8 +41,6 @@ def command(
 
     if safetensors and pth:
         raise UsageError("--safetensors and --pth exclude each other. Write one at a time.")
-    # Once it has freed a block this large, glibc keeps smaller ones for reuse. That saves a quarter of the time.
-    bytes(8 << 20)
     target = options.open_and_report(base, key, all_tensors, module)
     models = [options.open_and_report(other, key, all_tensors) for other in others]
     with progress_bar("Merging") as progress:

@@ -103,7 +103,8 @@ def export_onnx(
         for name in planned:
             stage.path(name)
         parts = [_export_file(stage, name, *plan, recorded, progress) for name, plan in planned.items()]
-        result, notes = parts[0] if len(parts) == 1 else _joined(parts), list[str]()
+        result = parts[0] if len(parts) == 1 else _joined(parts)
+        notes = [] if checkpoint.match is None else ["match was not applied, since a graph needs all of its tensors."]
         if in_folder and checkpoint.contents.folder:
             from nnconvert._formats.write.companions import copy_companions
 

@@ -88,7 +88,9 @@ class Source:
 
     @cached_property
     def _stamp(self) -> tuple[int, int, int]:
-        with self._open() as file:
+        with self._open() as file, blaming(self.shown_as):
+            if not file.seekable():
+                raise UnreadableError("this is a pipe, which can be read only once. Save it to a file first.")
             return _stamp(file)
 
     def _open(self) -> "_WatchedFile":

@@ -226,3 +226,12 @@ def test_damage_to_rare_tensors_gives_a_result_or_our_error(protocol, tmp_path):
     state = sparse_tensors() | quantized_tensors() | {"array": np.eye(2).T, "neg": torch.tensor([1j]).conj().imag}
     torch.save(state, tmp_path / "m", pickle_protocol=protocol, **LEGACY)
     assert_survives_mutations(tmp_path / "m", tmp_path, rounds=100)
+
+
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
+def test_a_nested_tensor_is_listed_as_one_and_refused_when_read(tmp_path, layout):
+    ragged = torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(4, 3)], layout=layout)
+    found = saved({"ragged": ragged}, tmp_path / "m").root["ragged"]
+    assert found.numel == 18
+    with pytest.raises(UnsupportedError, match="nested"):
+        found.read()

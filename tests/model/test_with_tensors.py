@@ -79,6 +79,11 @@ def test_a_narrowed_checkpoint_changes_the_right_layer(narrowing):
     np.testing.assert_allclose(exported_output(changed(before, *before.tensors)), x @ NEW.T, atol=1e-4)
 
 
+def test_an_onnx_export_says_that_it_cannot_leave_tensors_out():
+    matched = opened(nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)), match="0.*")
+    assert "match was not applied" in " ".join(nnconvert.export(matched, "m.onnx", verify=False).notes)
+
+
 @pytest.mark.parametrize("as_constant", [False, True])
 def test_an_onnx_source_is_exported_and_run_with_the_new_values(as_constant):
     after = changed(onnx_checkpoint(as_constant), "w")

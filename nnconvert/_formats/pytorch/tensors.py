@@ -132,13 +132,20 @@ def _from_device(data: Tensor, dtype: GlobalName, device: str | Record, *_: Any)
 
 
 def _wrapper_subclass(kind: GlobalName, dtype: GlobalName, size: Any, *_: Any) -> Tensor:
-    """It is listed with the others, and refused when it is read."""
     problem = f"a tensor is a {kind.name}, whose values only that class can compute. Save plain tensors instead."
+    return _unreadable(_meta(dtype, size), problem)
+
+
+def _nested(values: Tensor, *_: Any) -> Tensor:
+    return _unreadable(values, "a tensor is nested, and has no one shape. Save its pieces, from unbind(), instead.")
+
+
+def _unreadable(listed: Tensor, problem: str) -> Tensor:
+    """It is listed with the others, and refused when it is read."""
 
     def refuse() -> Iterator[Bytes]:
         raise UnsupportedError(problem)
 
-    listed = _meta(dtype, size)
     return Tensor.computed(listed.dtype, listed.shape, refuse)
 
 
@@ -176,8 +183,10 @@ _REBUILDERS: dict[str, Callable[..., Any]] = {
     "_rebuild_device_tensor_from_numpy": _from_device,
     "_rebuild_device_tensor_from_cpu_tensor": _from_device,
     "_rebuild_wrapper_subclass": _wrapper_subclass,
+    "_rebuild_nested_tensor": _nested,
 }
 CALLS = {GlobalName("torch._utils", name): rebuild for name, rebuild in _REBUILDERS.items()}
+CALLS[GlobalName("torch.nested._internal.nested_tensor", "_rebuild_njt")] = lambda parts: _nested(parts["values"])
 CALLS[_PARAMETER] = _parameter
 CALLS[_VARIABLE] = lambda tensor, *_: tensor
 CALLS[GlobalName("torch.serialization", "_get_layout")] = _layout

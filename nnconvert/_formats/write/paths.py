@@ -19,11 +19,14 @@ FORMATS: tuple[OutputFormat, ...] = get_args(OutputFormat)
 _FORMAT_BY_SUFFIX = {f".{name}": name for name in FORMATS} | {".pt": "pth", ".bin": "pth", ".ckpt": "pth"}
 _OUTER_SUFFIXES = (".gz", ".bz2", ".xz", ".zip", ".index.json", ".tar")
 _WEIGHTS_ONLY_SUFFIXES = (".safetensors", ".npz", ".gguf")
+_NOT_WRITTEN = (".tflite", ".gguf", ".pb", ".h5", ".keras", ".engine", ".mlmodel", ".mlpackage", ".caffemodel")
 
 
 def target_format(to: str | None, out: PathLike | None) -> OutputFormat:
     implied = _FORMAT_BY_SUFFIX.get(Path(out or "").suffix.lower())
     to = next((name for name in FORMATS if name == (to.lower() if to else implied)), None)
+    if to is None and (suffix := Path(out or "").suffix.lower()) in _NOT_WRITTEN:
+        raise UsageError(f"nnconvert writes no {suffix}. It writes --onnx, --safetensors, --pth and --npz.")
     if to is None:
         raise UsageError("name the format to write: --onnx, --safetensors, --pth or --npz, or -o with that extension.")
     if implied not in (None, to) and Path(out or "").suffix.lower() == f".{implied}":

@@ -17,7 +17,6 @@ from nnconvert._forward.images.files import SUFFIXES
 from nnconvert._forward.model_code import ModelCode
 from nnconvert._forward.resolve import resolve
 from nnconvert._forward.sample_inputs import Inputs
-from nnconvert._forward.samples import batch_size_of, lead
 from nnconvert._forward.samples import Input
 from nnconvert._model.arrays import Array
 from nnconvert._model.brief import brief
@@ -116,8 +115,7 @@ def run(
             load = partial(BatchRunner, forward, OnnxRequest(typed, take_outputs=taken), device, cleanup)
             runner = runner_for_inputs(given, load, shapes_in(typed), batch_size)
         ports = runner.ports
-        if checkpoint.stored_module and checkpoint.stored_module.inputs and batch_size_of(lead(ports)) == 1:
-            runner.can_export_again = False  # the file declares that batch, and a layer relies on it
+        runner.keep_declared_batch(checkpoint.stored_module)
         total = given.count(ports)
         if not total:
             raise UsageError("the inputs hold no sample.")

@@ -69,7 +69,7 @@ def _fitting(labels: Labels, classes: int, notes: list[str]) -> list[str]:
         notes.append(f"config.json has {problem}, so its labels were not used")
         return []
     advice = "Give one label a line, in the order of the classes."
-    if count > classes:
+    if 0 < count - classes <= 2:
         advice = f"If it starts with a heading or a background class ({labels.names[0][:40]!r}), remove that."
     raise UsageError(f"--labels gives {problem}. {advice}")
 

@@ -14,6 +14,7 @@ from nnconvert._forward.runnable import runnable_onnx
 from nnconvert._forward.samples import Block, batch_size_of, lead, wrong_shape
 from nnconvert._model.arrays import Array
 from nnconvert._model.inputs import BATCH, parse_inputs
+from nnconvert._model.module import Module
 from nnconvert._model.notes import FixedSizeNote, GuessNote
 from nnconvert._model.tensor import Shape
 from nnconvert._ops.run.sample_axis import Output, counts_findings, differ, is_own_share, share, with_axis
@@ -47,6 +48,11 @@ class BatchRunner:
     def keeps_batch(self) -> tuple[bool, bool]:
         """Whether the graph takes any number of samples, and whether it gives as many."""
         return BATCH in self.ports[0].axes, BATCH in self._outputs[0].axes
+
+    def keep_declared_batch(self, stored: Module | None) -> None:
+        """Where a file declares one sample and a layer relies on that, an export for more would run them together."""
+        if stored and stored.inputs and batch_size_of(lead(self.ports)) == 1:
+            self.can_export_again = False
 
     def mixes_samples(self, pair: Batch) -> bool:
         """Whether the second of two samples gives another output alone. Only a model that takes both can tell."""
