@@ -212,3 +212,10 @@ def test_mutations(tmp_path, name):
         Case(f"caffe/{name}").folder, tmp_path / name, ignore=shutil.ignore_patterns("*.npz", "*.json")
     )
     assert_survives_mutations(folder, tmp_path)
+
+
+@pytest.mark.parametrize("rule", ["", "include { phase: TRAIN }", 'include { stage: "other" }'])
+def test_a_python_layer_of_any_phase_is_not_safe(tmp_path, rule):
+    python = f'layer {{ name: "p" type: "Python" top: "p" {rule} python_param {{ module: "mine" }} }}'
+    safety = nnconvert.inspect(write_net(tmp_path, SHAPE, [layer("ReLU", "y"), python])).safety
+    assert (safety.verdict, safety.reasons) == ("unknown", ["has a Python layer, for which Caffe imports mine"])

@@ -38,6 +38,7 @@ class Net:
     name: str | None
     layers: list[Layer]
     problem: str | None = None
+    excluded: list[Layer] = field(default_factory=list)  # those of other phases, levels and stages
 
     @property
     def is_for_training(self) -> bool:
@@ -48,8 +49,9 @@ def read_prototxt(source: Source) -> Net:
     with blaming(source.shown_as):
         fields = from_text(text.parse(read_text(source)), NET)
         state = fields.get("state", {})
-        layers = [_layer(layer) for layer in _stored_layers(fields) if _is_included(layer, state)]
-        net = _net(source, fields, layers)
+        stored = _stored_layers(fields)
+        net = _net(source, fields, [_layer(layer) for layer in stored if _is_included(layer, state)])
+        net.excluded = [_layer(layer) for layer in stored if not _is_included(layer, state)]
     if unknown := fields.get(UNKNOWN):
         net.problem = f"its prototxt sets {listing(unknown)}, which nnconvert does not know"
     return net

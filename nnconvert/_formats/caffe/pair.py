@@ -39,8 +39,9 @@ def read_pair(source: Source, is_graph: bool, weights: Source | None, graph: Sou
 
 
 def _risks(net: Net) -> list[Risk]:
-    """Of the two files, only the one that describes the net is built."""
-    modules = (layer.settings.get("module", "a module") for layer in net.layers if layer.type == "Python")
+    """Of the two files, only the one that describes the net is built, but in whichever phase its user asks for."""
+    layers = (*net.layers, *net.excluded)
+    modules = (layer.settings.get("module", "a module") for layer in layers if layer.type == "Python")
     return [Risk("unknown", f"has a Python layer, for which Caffe imports {str(name)[:100]}") for name in modules]
 
 
