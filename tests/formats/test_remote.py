@@ -280,3 +280,9 @@ def test_a_local_file_causes_no_request(cli, server, make):
     Path("m").write_bytes(make(f"{server.url}/m.safetensors"))
     assert cli("export", "m", "-o", "out.npz").code == 2
     assert server.requests == []
+
+
+def test_an_address_that_is_signed_for_one_file_needs_no_config_beside_it(cli, server):
+    server.answer = lambda request: ranged(request, FILE) if request.path.startswith("/model.") else Reply(403, {})
+    assert len(nnconvert.inspect(f"{server.url}/model.safetensors?signature=1").tensors) == len(WEIGHTS)
+    assert_refused(cli, f"{server.url}/other.safetensors?signature=1", "403 Forbidden")

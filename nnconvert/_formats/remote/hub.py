@@ -52,6 +52,8 @@ def repository_at(address: Address) -> "Repository | None":
 class Repository(Site):
     """The first file that is read tells the commit, and all others are then taken from that commit."""
 
+    _ABSENT = (404,)
+
     def __init__(self, uri: HfUri) -> None:
         token = get_token_to_send(None)  # `build_hf_headers` would make a request of its own, for telemetry
         headers = {"Authorization": f"Bearer {token}"} if token else {}
@@ -84,7 +86,7 @@ class Repository(Site):
             try:
                 return super().kind(name)
             except RefusedError as error:
-                if error.status != httpx2.codes.NOT_FOUND:
+                if error.status not in self._ABSENT:
                     raise
         folder = name.rpartition("/")[0]
         is_in_a_folder = not folder or name == self.typed_name or self.kind(folder) == "folder"

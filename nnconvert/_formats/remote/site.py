@@ -30,6 +30,9 @@ _ADVICE: dict[int | str, str] = {
 class Site:
     """Names are relative to `root`, with '' for the root itself. No name leads above it."""
 
+    # An object store answers 403 for a file that it lacks, and for any but the one that an address was signed for.
+    _ABSENT: tuple[int, ...] = (403, 404)
+
     def __init__(self, client: Client, root: Address, typed_name: str) -> None:
         self.client, self.root, self.typed_name = client, root, typed_name
         self._files: dict[str, RemoteFile] = {}
@@ -66,7 +69,7 @@ class Site:
         try:
             self.file(name).size  # noqa: B018
         except RefusedError as error:
-            if error.status != httpx2.codes.NOT_FOUND or name == self.typed_name:
+            if error.status not in self._ABSENT or name == self.typed_name:
                 raise
             return None
         return "file"
