@@ -1,11 +1,11 @@
 """What a folder tells about its model beside the weights: configs, its parts, and a Trainer's state."""
 
-import json
 from collections.abc import Callable
 from typing import Any
 
 from nnconvert import _limits
 from nnconvert._errors import NnconvertError, UnreadableError
+from nnconvert._formats.parsing.budget import parse_json
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.source import Source
 
@@ -20,9 +20,7 @@ def read_json(file: Source, notes: list[str]) -> Any:
         return None
     try:
         _limits.HEADER_BYTES.check(file.size)
-        text = file.read(0, file.size)
-        _limits.RECORDS.check(text.count(b"[") + text.count(b"{"))
-        return json.loads(text)
+        return parse_json(file.read(0, file.size))
     except (ValueError, RecursionError) as error:
         notes.append(f"{file.name} is not valid JSON, and was not used: {error}")
     except UnreadableError as error:

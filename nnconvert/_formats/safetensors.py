@@ -1,10 +1,10 @@
 """safetensors: an 8-byte header length, a JSON header, then every tensor's bytes with no gaps."""
 
-import json
 from typing import Any
 
 from nnconvert import _limits
 from nnconvert._errors import UnsupportedError, damaged
+from nnconvert._formats.parsing.budget import parse_json
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.dtype import BY_SAFETENSORS, DType
 from nnconvert._model.risks import no_risks
@@ -30,9 +30,8 @@ def read(source: Source) -> Contents:
     header_bytes = int.from_bytes(source.head[:8], "little")
     _limits.HEADER_BYTES.check(header_bytes)
     text = source.read(8, header_bytes, "its header")
-    _limits.RECORDS.check(text.count(b"[") + text.count(b"{"))
     try:
-        header = json.loads(text, object_pairs_hook=_without_repeats)
+        header = parse_json(text, object_pairs_hook=_without_repeats)
     except ValueError as error:
         raise damaged(f"its safetensors header is not valid JSON ({error})") from None
     metadata = header.pop(METADATA_KEY, None) or {}

@@ -1,12 +1,12 @@
 """A Hugging Face shard index: JSON whose `weight_map` gives each tensor's file."""
 
-import json
 from dataclasses import replace
 from functools import lru_cache, partial
 
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError, blaming, damaged
 from nnconvert._formats.hub_names import is_index
+from nnconvert._formats.parsing.budget import parse_json
 from nnconvert._formats.table import FORMATS, ReadFile
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.risks import joint_risks
@@ -65,9 +65,8 @@ def _weight_map(source: Source) -> dict[str, str]:
     if not is_json or source.size > _limits.HEADER_BYTES.most:
         return {}
     text = source.read(0, source.size)
-    _limits.RECORDS.check(text.count(b"[") + text.count(b"{"))
     try:
-        weight_map = json.loads(text).get("weight_map")
+        weight_map = parse_json(text).get("weight_map")
     except ValueError as error:
         if b'"weight_map"' in text or is_index(source.name):
             raise UnreadableError(

@@ -1,6 +1,5 @@
 """Reads a LoRA adapter, as PEFT, diffusers and kohya's scripts save one."""
 
-import json
 import math
 import re
 from collections.abc import Mapping
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError, UnsupportedError
+from nnconvert._formats.parsing.budget import parse_json
 from nnconvert._model.arrays import to_array
 from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.names import without_wrappers
@@ -180,7 +180,7 @@ def _configs(checkpoint: Checkpoint) -> dict[str, Config]:
 
 def _parsed(text: str | bytes, what: str) -> dict[str, Any]:
     try:
-        config = json.loads(text)
+        config = parse_json(text)
     except (ValueError, RecursionError) as error:
         raise UnreadableError(f"{what} is not valid JSON: {error}. Mend it there.") from None
     if not isinstance(config, dict):

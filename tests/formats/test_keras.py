@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import nnconvert
+from nnconvert import _limits
 from nnconvert._frontends.facts import stored_layouts
 from nnconvert._model.arrays import to_array
 from tests import loopback
@@ -17,6 +18,7 @@ from tests.cases import FIXTURES, Case, cases
 from tests.keras_files import assert_gives, import_keras, predicted, saved
 from tests.keras_models import example, randomise
 from tests.mutations import assert_survives_mutations
+from tests.torch_files import write_zip
 
 keras = import_keras()
 layers = keras.layers
@@ -218,3 +220,10 @@ def test_inspect_of_another_format_imports_neither_h5py_nor_numpy():
     files = [FIXTURES / "demo" / "model.pth", cases("torch7/*")[0].values[0].file]
     loaded = subprocess.run([sys.executable, "-c", code, *files], capture_output=True, text=True, check=True).stdout
     assert not {"h5py", "numpy"} & set(loaded.split())
+
+
+def test_a_description_of_too_many_objects_is_not_parsed(tmp_path, monkeypatch):
+    monkeypatch.setattr(_limits, "RECORDS", _limits.RECORDS._replace(most=1000))
+    records = {"config.json": json.dumps([[]] * 1000), "model.weights.h5": ""}
+    with pytest.raises(nnconvert.UnreadableError, match="too many stored objects"):
+        nnconvert.open(write_zip(tmp_path / "m.keras", records))

@@ -1,6 +1,5 @@
 """What one Keras file holds, and the model that a description and its weights make together."""
 
-import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +11,7 @@ from nnconvert._formats.keras import by_name, by_position
 from nnconvert._formats.keras.config import Writer, read_module
 from nnconvert._formats.keras.hdf5 import Group, read_hdf5
 from nnconvert._formats.keras.variables import add_projections, hold_by_path
+from nnconvert._formats.parsing.budget import parse_json
 from nnconvert._formats.parsing.zip_archive import Member
 from nnconvert._formats.wrappers import Unpacked
 from nnconvert._model.module import Module
@@ -76,7 +76,7 @@ def _parsed_member(members: dict[str, Member], name: str) -> Any:
 
 def _parsed(text: str | bytes, what: str) -> Any:
     try:
-        return json.loads(text)
+        return parse_json(text)
     except ValueError as error:
         raise damaged(f"{what} cannot be parsed ({error})") from None
 

@@ -1,10 +1,18 @@
 """The work that a parser has done for one file, held against the limits."""
 
+import json
 from typing import Any
 
 from nnconvert import _limits
 
 _OBJECTS_OF_A_TENSOR = 32  # twice what torch.save spends on one
+
+
+def parse_json(text: str | bytes, **options: Any) -> Any:
+    """As `json.loads`, within the limits: two bytes of brackets take 60 of memory."""
+    brackets: Any = "[{" if isinstance(text, str) else b"[{"
+    _limits.RECORDS.check(sum(map(text.count, brackets)))
+    return json.loads(text, **options)
 
 
 class Budget:

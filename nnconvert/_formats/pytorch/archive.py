@@ -1,6 +1,5 @@
 """The records of a PyTorch archive, zipped or unzipped, and the pickles among them."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, partial
@@ -8,6 +7,7 @@ from typing import Any
 
 from nnconvert import _limits
 from nnconvert._errors import damaged
+from nnconvert._formats.parsing.budget import parse_json
 from nnconvert._formats.parsing.deflate import DeflatedStorage
 from nnconvert._formats.parsing.zip_archive import Member, read_zip_range
 from nnconvert._formats.pytorch.legacy import Stream, load_from_bytes
@@ -63,7 +63,7 @@ class Archive:
 
     def read_json(self, name: str) -> Any:
         _limits.HEADER_BYTES.check(self.record(name).nbytes)
-        return json.loads(self.read(name))
+        return parse_json(self.read(name))
 
     def unpickle(self, name: str = "data") -> Any:
         """The value of `name`.pkl, whose storages are the records in `name`/."""

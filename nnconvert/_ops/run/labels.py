@@ -1,7 +1,6 @@
 """The names of a classifier's classes, from `--labels` or from the config beside the weights."""
 
 import csv
-import json
 import os
 import re
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError, blaming
 from nnconvert._formats.open import PathLike
+from nnconvert._formats.parsing.budget import parse_json
 from nnconvert._forward.images.configs import beside
 from nnconvert._model.checkpoint import Contents
 from nnconvert._model.source import Source
@@ -48,7 +48,7 @@ def _read_labels(file: Source) -> list[str]:
         raise UnreadableError("this is no UTF-8 text. Save it as UTF-8, with one label a line.")
     if _JSON_START.match(text):
         try:
-            value = json.loads(text)
+            value = parse_json(text)
         except (ValueError, RecursionError) as error:
             raise UnreadableError(f"this is not valid JSON: {error}.") from None
         names = _names_in(value) or _in_order(value)
