@@ -1,6 +1,7 @@
 """`run` on images. The models are ONNX files that hand their input on, so the output shows what they were given."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from onnx import TensorProto, helper
 from PIL import Image
 
 import nnconvert
+from nnconvert._forward.images.files import decoded
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), "uint8")
 ANY_SIZE = ["batch", 3, "height", "width"]
@@ -173,3 +175,14 @@ def test_refusals(cli, axes, line, words):
     assert code == 2
     assert words in " ".join(err.split())
     assert not Path("b.png").exists()
+
+
+@pytest.mark.parametrize("suffix", [".gif", ".avif"])
+def test_an_image_that_is_cut_off_anywhere_gives_values_or_an_error(suffix):
+    image, path = Image.fromarray(PIXELS), Path(f"b{suffix}")
+    image.save(path, save_all=True, append_images=[image.rotate(180)])
+    data = path.read_bytes()
+    for length in range(1, len(data)):
+        path.write_bytes(data[:length] + bytes((len(data) - length) * (suffix == ".avif")))
+        with suppress(nnconvert.UnreadableError):
+            assert decoded(path, 3, []).mode == "RGB"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nnconvert._errors import UnreadableError, UsageError, blaming
+from nnconvert._formats.damage import MALFORMED
 from nnconvert._model.source import Source
 from nnconvert._wording import listing
 
@@ -64,7 +65,7 @@ def decoded(path: Path, channels: int, notes: list[str]) -> "Image":
             raise UnreadableError("this image has more pixels than Pillow's limit. Scale it down first.") from None
         except UnidentifiedImageError:
             raise UnreadableError(f"this is no image that nnconvert reads: {', '.join(_FORMATS)}.") from None
-        except (OSError, SyntaxError, ValueError, EOFError) as error:
+        except (OSError, SyntaxError, EOFError, RuntimeError, *MALFORMED) as error:  # each decoder has its own
             raise UnreadableError(f"this image cannot be decoded: {error}. Save or copy it again.") from None
 
 
