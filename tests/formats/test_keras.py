@@ -227,3 +227,12 @@ def test_a_description_of_too_many_objects_is_not_parsed(tmp_path, monkeypatch):
     records = {"config.json": json.dumps([[]] * 1000), "model.weights.h5": ""}
     with pytest.raises(nnconvert.UnreadableError, match="too many stored objects"):
         nnconvert.open(write_zip(tmp_path / "m.keras", records))
+
+
+def test_a_type_that_numpy_lacks_is_not_called_damage(tmp_path):
+    three_bytes = h5py.h5t.STD_I32LE.copy()
+    three_bytes.set_size(3)
+    with h5py.File(tmp_path / "m.h5", "w") as file:
+        h5py.h5d.create(file.id, b"odd", three_bytes, h5py.h5s.create_simple((2,)))
+    with pytest.raises(nnconvert.UnreadableError, match="cannot make sense of its HDF5 structure"):
+        nnconvert.open(tmp_path / "m.h5")

@@ -54,6 +54,8 @@ def read_hdf5(file: FileStorage, notes: list[str]) -> Group:
             raise
     if kind == "refused":
         raise UnreadableError(f"{answer}. Keras writes no such HDF5 file, so it was not read.")
+    if kind == "unclear":
+        raise UnreadableError(f"nnconvert cannot make sense of its HDF5 structure ({answer[:120]}).")
     if kind == "damaged" and ("truncated file" in answer or file.nbytes < _SUPERBLOCK_BYTES):
         raise truncated("its HDF5 data")
     if kind == "damaged":
@@ -162,6 +164,6 @@ def _decoded(file: FileStorage, path: str) -> Iterator[Bytes]:
         try:
             with h5py.File(stream, "r") as top:
                 values = top[path][...]
-        except (OSError, KeyError, MemoryError) as error:
+        except (OSError, KeyError) as error:
             raise damaged(f"the values of {path} cannot be decoded ({error})") from None
     yield array_bytes(values.astype(values.dtype.newbyteorder("<"), copy=False))

@@ -1,7 +1,7 @@
 """A program that lists HDF5 files for `hdf5.py`. On a damaged file, h5py can loop for ever or take gigabytes.
 
 It is told no file's name. It is given a size, asks for the bytes that it needs, and answers with a line of JSON:
-`["read", start, length]` as often as it likes, then `["done", group]`, `["refused", why]` or `["damaged", why]`.
+`["read", start, length]` as often as it likes, then `["done", group]`, or "refused", "damaged" or "unclear" and why.
 """
 
 import io
@@ -67,8 +67,10 @@ def main() -> None:
             _send("done", top)
         except _RefusedError as error:
             _send("refused", str(error))
-        except Exception as error:
+        except (OSError, RuntimeError, KeyError) as error:  # how h5py passes on the library's own complaints
             _send("damaged", str(error))
+        except Exception as error:
+            _send("unclear", f"{type(error).__name__}: {error}")
 
 
 def _send(*message: object) -> None:
