@@ -1,7 +1,6 @@
 """Cuts and stacks a run's inputs into batches."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ from nnconvert._forward.onnx_model import fits
 from nnconvert._forward.samples import Block, batch_axes, batch_size_of, lead, without, wrong_shape
 from nnconvert._model.arrays import Array, numpy_dtype, to_array
 from nnconvert._model.graph import Port
+from nnconvert._model.rows import cut
 from nnconvert._model.tensor import Tensor
 
 
@@ -39,7 +39,10 @@ def batches(source: Iterable[Block], ports: Sequence[Port], size: int) -> Iterat
         start = 0
         while start < block.count:
             length = min(size - len(origins), block.count - start)
-            slices = [_slice(tensor, axis, start, length) for tensor, axis in zip(block.tensors, axes, strict=True)]
+            slices = [
+                tensor if axis is None else cut(tensor, axis, start, start + length)
+                for tensor, axis in zip(block.tensors, axes, strict=True)
+            ]
             parts.append([_values(block, tensor, port) for tensor, port in zip(slices, ports, strict=True)])
             origins += [block] * length
             start += length
@@ -71,14 +74,6 @@ def picked(arrays: Sequence[Array], ports: Sequence[Port], samples: Sequence[int
 def _stacks_on(earlier: Block, block: Block, axes: Sequence[int | None]) -> bool:
     pairs = zip(earlier.tensors, block.tensors, axes, strict=True)
     return all(axis is not None and without(a.shape, axis) == without(b.shape, axis) for a, b, axis in pairs)
-
-
-def _slice(tensor: Tensor, axis: int | None, start: int, length: int) -> Tensor:
-    if axis is None:
-        return tensor
-    strides = tensor.element_strides
-    shape = (*tensor.shape[:axis], length, *tensor.shape[axis + 1 :])
-    return replace(tensor, shape=shape, strides=strides, offset=tensor.offset + start * strides[axis])
 
 
 def _values(block: Block, tensor: Tensor, port: Port) -> Array:

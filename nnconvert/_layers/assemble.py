@@ -1,13 +1,13 @@
 """Turns what a Builder collected into a Graph, now that it is known which input axes stayed free."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from nnconvert._layers.builder import Builder, Place
 from nnconvert._layers.size import Dim, InputAxis, Size, free_axes, is_counted, known, samples
 from nnconvert._layers.value import Value
 from nnconvert._model.dtype import FLOAT32, INT64
-from nnconvert._model.graph import Graph, Layer, Node, Port, Window
+from nnconvert._model.graph import Graph, Layer, Node, Port, Window, needed_nodes
 
 
 class PendingLayer(NamedTuple):
@@ -47,7 +47,7 @@ def assemble(
         for run in runs
     ]
     results = list(map(port, outputs, output_names))
-    nodes = [_renamed(node, names) for node in _fold_fixed_sizes(b)]
+    nodes = [node.renamed(names) for node in _fold_fixed_sizes(b)]
     needed = {port.name for ports in (results, *(layer.outputs for layer in layers)) for port in ports}
     nodes = needed_nodes(nodes, needed)
     constants = {name: tensor for name, tensor in b.constants.items() if name in needed}
@@ -82,20 +82,3 @@ def _fold_fixed_sizes(b: Builder) -> list[Node]:
     for name, dims in fixed.items():
         b.constants[name] = b.literal_tensor(INT64, (len(dims),), samples(dims))
     return [node for node in b.nodes if node.outputs[0] not in fixed]
-
-
-def _renamed(node: Node, names: dict[str, str]) -> Node:
-    def rename(values: Iterable[str]) -> tuple[str, ...]:
-        return tuple(names.get(value, value) for value in values)
-
-    return node._replace(inputs=rename(node.inputs), outputs=rename(node.outputs))
-
-
-def needed_nodes(nodes: list[Node], needed: set[str]) -> list[Node]:
-    """The nodes that `needed` values come from. All that they read is added to `needed`."""
-    kept = []
-    for node in reversed(nodes):
-        if not needed.isdisjoint(node.outputs):
-            needed.update(node.inputs)
-            kept.append(node)
-    return kept[::-1]

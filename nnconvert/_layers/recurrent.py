@@ -1,7 +1,6 @@
 """Recurrent layers, as ONNX's own operators."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import chain
 from typing import Any, Literal, NamedTuple
 
@@ -11,6 +10,7 @@ from nnconvert._layers.dense import matrix_shape
 from nnconvert._layers.size import sample
 from nnconvert._layers.value import Value
 from nnconvert._model.dtype import FLOAT32
+from nnconvert._model.rows import cut
 from nnconvert._model.tensor import Shape, Tensor
 
 Kind = Literal["RNN_TANH", "RNN_RELU", "GRU", "LSTM"]
@@ -105,7 +105,5 @@ def _check(b: Builder, directions: Sequence[Direction], gates: int) -> tuple[int
 
 def gate(tensor: Tensor, index: int, gates: int) -> Tensor:
     """One of the equal parts of its first axis."""
-    rows, strides = tensor.shape[0] // gates, tensor.element_strides
-    return replace(
-        tensor, shape=(rows, *tensor.shape[1:]), offset=tensor.offset + index * rows * strides[0], strides=strides
-    )
+    rows = tensor.shape[0] // gates
+    return cut(tensor, 0, index * rows, (index + 1) * rows)

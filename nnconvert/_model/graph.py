@@ -1,6 +1,6 @@
 """A model's dataflow, flattened to ONNX operators at one input size."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -31,6 +31,9 @@ class Node(NamedTuple):
     outputs: tuple[str, ...]
     attributes: dict[str, Any]  # ints, floats, strings, lists of those, and Tensors
     layer: str  # the module that it came from
+
+    def renamed(self, names: Mapping[str, str]) -> "Node":
+        return self._replace(inputs=renamed_values(self.inputs, names), outputs=renamed_values(self.outputs, names))
 
 
 class Window(NamedTuple):
@@ -68,3 +71,17 @@ class Graph:
     notes: list[str] = field(default_factory=list)  # sizes that the file fixes, shapes that were guessed
     shapes: dict[str, Shape] = field(default_factory=dict)  # of every value, at the size that it was built for
     containers: dict[str, tuple[str, ...]] = field(default_factory=dict)  # the values that each gives
+
+
+def needed_nodes(nodes: list[Node], needed: set[str]) -> list[Node]:
+    """The nodes that `needed` values come from. All that they read is added to `needed`."""
+    kept = []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(filter(None, node.inputs))
+            kept.append(node)
+    return kept[::-1]
+
+
+def renamed_values(values: Iterable[str], names: Mapping[str, str]) -> tuple[str, ...]:
+    return tuple(names.get(value, value) for value in values)

@@ -1,4 +1,4 @@
-"""Rows of a tensor, as a tensor that reads only those."""
+"""Parts of a tensor, as tensors that read only those."""
 
 import operator
 from dataclasses import replace
@@ -7,6 +7,13 @@ from typing import SupportsIndex
 from nnconvert._errors import UnsupportedError
 from nnconvert._model.storage import FileStorage
 from nnconvert._model.tensor import Quantization, Tensor
+
+
+def cut(tensor: Tensor, axis: int, start: int, stop: int) -> Tensor:
+    """A range of one axis, for a tensor that is neither packed nor quantized."""
+    strides = tensor.element_strides
+    shape = (*tensor.shape[:axis], stop - start, *tensor.shape[axis + 1 :])
+    return replace(tensor, shape=shape, offset=tensor.offset + start * strides[axis], strides=strides)
 
 
 def take_rows(tensor: Tensor, index: SupportsIndex | slice) -> Tensor:

@@ -13,7 +13,7 @@ from nnconvert._formats.parsing import onnx_fields as pb
 from nnconvert._formats.parsing.cursor import Cursor
 from nnconvert._formats.parsing.wire import Span, field_header, fields, varint
 from nnconvert._formats.write.stream import Track, write_tensors
-from nnconvert._model.graph import Graph, Node, Port
+from nnconvert._model.graph import Graph, Node, Port, needed_nodes
 from nnconvert._model.source import Source
 from nnconvert._model.tensor import Tensor
 
@@ -69,9 +69,7 @@ def unwritten_nodes(graph: Graph) -> bytes:
 def _needed_values(graph: Graph) -> set[str]:
     """The outputs, and all that they are computed from."""
     needed = {port.name for port in graph.outputs}
-    for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.outputs):
-            needed.update(filter(None, node.inputs))
+    needed_nodes(graph.nodes, needed)
     return needed
 
 

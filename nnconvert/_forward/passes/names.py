@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from nnconvert._errors import UsageError
 from nnconvert._forward.onnx_model import OnnxModel
-from nnconvert._model.graph import Graph, Port
+from nnconvert._model.graph import Graph, Port, renamed_values
 from nnconvert._wording import plural
 
 
@@ -32,7 +32,7 @@ def renamed(model: OnnxModel, names: Mapping[str, str]) -> OnnxModel:
         editor.rename(names)
         return editor.finish()
     graph = _renamed_graph(model.graph, names)
-    layers = {layer: _values(values, names) for layer, values in model.layers.items()}
+    layers = {layer: renamed_values(values, names) for layer, values in model.layers.items()}
     return replace(
         model, structure=graph, weights=graph.constants, inputs=graph.inputs, outputs=graph.outputs, layers=layers
     )
@@ -46,13 +46,9 @@ def _renamed_graph(graph: Graph, names: Mapping[str, str]) -> Graph:
         graph,
         inputs=list(ports(graph.inputs)),
         outputs=list(ports(graph.outputs)),
-        nodes=[n._replace(inputs=_values(n.inputs, names), outputs=_values(n.outputs, names)) for n in graph.nodes],
+        nodes=[node.renamed(names) for node in graph.nodes],
         constants={names.get(name, name): tensor for name, tensor in graph.constants.items()},
         layers=[replace(layer, inputs=ports(layer.inputs), outputs=ports(layer.outputs)) for layer in graph.layers],
         shapes={names.get(name, name): shape for name, shape in graph.shapes.items()},
-        containers={container: _values(values, names) for container, values in graph.containers.items()},
+        containers={container: renamed_values(values, names) for container, values in graph.containers.items()},
     )
-
-
-def _values(values: Iterable[str], names: Mapping[str, str]) -> tuple[str, ...]:
-    return tuple(names.get(value, value) for value in values)

@@ -7,8 +7,7 @@ from dataclasses import replace
 from nnconvert._errors import UsageError
 from nnconvert._forward.onnx_model import OnnxModel
 from nnconvert._forward.passes.names import renamed
-from nnconvert._layers.assemble import needed_nodes
-from nnconvert._model.graph import Graph, Node, Port
+from nnconvert._model.graph import Graph, Node, Port, needed_nodes
 from nnconvert._wording import listing, suggestion
 
 

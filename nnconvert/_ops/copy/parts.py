@@ -11,6 +11,7 @@ import numpy as np
 from nnconvert._errors import UsageError
 from nnconvert._model.arrays import array_bytes
 from nnconvert._model.layout import permuted
+from nnconvert._model.rows import cut
 from nnconvert._model.storage import Bytes
 from nnconvert._model.tensor import Tensor
 from nnconvert._weights.pairing.weights import Part, Weight, find_layouts
@@ -47,12 +48,6 @@ def as_weight(part: Part, values: Tensor) -> Weight:
         doubt = "it is a slice of a tensor in another layout" if whole.layout.moves_values else whole.layout.doubt
         layout = find_layouts({whole.alias: tensor.shape}, None, {})[whole.alias]._replace(doubt=doubt)
     return replace(whole, name=whole.name + slice_text(axis, start, stop), tensor=tensor, layout=layout, part=part)
-
-
-def cut(tensor: Tensor, axis: int, start: int, stop: int) -> Tensor:
-    strides = tensor.element_strides
-    shape = (*tensor.shape[:axis], stop - start, *tensor.shape[axis + 1 :])
-    return replace(tensor, shape=shape, offset=tensor.offset + start * strides[axis], strides=strides)
 
 
 def gaps(parts: Sequence[Part]) -> list[Part]:

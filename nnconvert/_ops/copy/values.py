@@ -8,8 +8,9 @@ from nnconvert._errors import UnsupportedError
 from nnconvert._model.arrays import Array, array_chunks, computed_tensor
 from nnconvert._model.cast import cast, cast_array
 from nnconvert._model.dtype import DType
+from nnconvert._model.rows import cut
 from nnconvert._model.tensor import Tensor
-from nnconvert._ops.copy.parts import concatenated, cut, gaps
+from nnconvert._ops.copy.parts import concatenated, gaps
 from nnconvert._ops.copy.plan import Pair
 from nnconvert._weights.overflows import Overflows
 from nnconvert._weights.pairing.weights import adapted
