@@ -7,7 +7,7 @@ from nnconvert._cli import options
 from nnconvert._cli.json_output import print_json
 from nnconvert._cli.terminal import print_lines, print_notes, progress_bar
 from nnconvert._errors import UsageError
-from nnconvert._model.sizes import parse_sizes
+from nnconvert._model.inputs import parse_sizes
 
 if TYPE_CHECKING:
     from nnconvert._ops.copy.report import CopyReport

@@ -118,10 +118,6 @@ def visible(folder: Source) -> list[Source]:
     return [entry for entry in folder.entries() if not entry.name.startswith((".", "__MACOSX"))]
 
 
-def visible_entries(folder: Path) -> list[Path]:
-    return [entry.shown_as for entry in visible(Source(folder))]
-
-
 def _files(folder: Source) -> dict[Path, Source]:
     return {entry.shown_as: entry for entry in visible(folder) if not entry.is_folder()}
 

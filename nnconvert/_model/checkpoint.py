@@ -63,6 +63,12 @@ class Contents:
     why_no_rates: str = "the file holds no optimizer, so it does not record learning rates"
 
     @property
+    def config(self) -> dict[str, Any]:
+        """The config.json of the folder that it was found in; empty if there is none."""
+        config = self.metadata.get("config")
+        return config if isinstance(config, dict) else {}
+
+    @property
     def home(self) -> Source:
         """The folder in which its config would lie."""
         return self.folder or source_of(self.files[0]).parent

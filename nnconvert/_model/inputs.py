@@ -1,11 +1,11 @@
 """A model's inputs, as they were typed, found or guessed."""
 
+import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from nnconvert._errors import UsageError
 from nnconvert._model.dtype import BY_NAME, DType
-from nnconvert._model.sizes import parse_sizes
 from nnconvert._model.tensor import Shape
 from nnconvert._wording import suggestion
 
@@ -54,6 +54,14 @@ def parse_inputs(shapes: TypedShapes | None) -> list[InputSpec] | None:
     if len(set(names)) < len(names):
         raise UsageError("--input-shape gives two inputs one name. Name each once.")
     return specs
+
+
+def parse_sizes(text: str, option: str) -> tuple[int, ...]:
+    """3,3 or 3x3 or (3, 3)."""
+    parts = re.split(r"\s*[,xX\u00d7;]\s*|\s+", text.strip(" ()[]").removesuffix(","))
+    if not all(re.fullmatch(r"-?[0-9]{1,18}", part) for part in parts):
+        raise UsageError(f"{option} takes whole numbers, such as 3,3 or 3x3, not {text!r}.")
+    return tuple(map(int, parts))
 
 
 def parse_dynamic(given: str | Sequence[int] | None) -> Dynamic | None:

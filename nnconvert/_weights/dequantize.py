@@ -126,8 +126,7 @@ def with_scales(checkpoint: Checkpoint, *, keep_scales: bool = False) -> Checkpo
 
 
 def _settings(checkpoint: Checkpoint) -> Mapping[str, Any]:
-    config = checkpoint.contents.metadata.get("config")
-    settings = config.get("quantization_config") if isinstance(config, dict) else None
+    settings = checkpoint.contents.config.get("quantization_config")
     return settings if isinstance(settings, dict) else {}
 
 

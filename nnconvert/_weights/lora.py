@@ -139,9 +139,8 @@ def _tied_names(base: Checkpoint) -> set[str]:
     """The tensors that serve two layers: by their bytes, or by a config that leaves the head out of the file."""
     ties = find_ties(base.file_tensors or base.tensors)
     tied = {*ties, *ties.values()}
-    config = base.contents.metadata.get("config")
-    is_tying = isinstance(config, dict) and config.get("tie_word_embeddings", True)
-    if is_tying and config and _LANGUAGE_MODEL.search(str(config.get("architectures"))):
+    config = base.contents.config
+    if config.get("tie_word_embeddings", True) and _LANGUAGE_MODEL.search(str(config.get("architectures"))):
         has_head = any(name.endswith("lm_head.weight") for name in base.tensors)
         tied.update(() if has_head else filter(_EMBEDDING.search, base.tensors))
     return tied

@@ -6,7 +6,9 @@ from typing import Any
 
 from nnconvert._formats.caffe.net import Layer, Net
 from nnconvert._formats.caffe.wiring import Top, WiringError, declared_input, find_wiring
+from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.module import Module
+from nnconvert._model.rates import Rates, layer_rates
 from nnconvert._model.tensor import Tensor
 from nnconvert._wording import listing, plural
 
@@ -139,3 +141,15 @@ def _options(layer: Layer) -> dict[str, Any]:
 def _transform_note(top: Top) -> str:
     settings = [f"{name} {value}" for name, value in top.layer.transform.items()]
     return f"The model takes {top.name} as its data layer gave it, after the transform ({listing(settings)})."
+
+
+def read_rates(checkpoint: Checkpoint) -> list[Rates]:
+    """Each layer's `lr_mult`. Only parameters count: Caffe itself sets the rates of a BatchNorm's statistics to 0."""
+    layers = {name: layer for name, layer in checkpoint.named_modules() if layer.parameters}
+    return [
+        layer_rates("lr_mult", {name: (_rate(layer, "weight"), _rate(layer, "bias")) for name, layer in layers.items()})
+    ]
+
+
+def _rate(layer: Module, role: str) -> float | None:
+    return layer.attributes["lr_mult"].get(role, 1.0) if role in layer.parameters else None

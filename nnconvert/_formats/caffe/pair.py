@@ -5,9 +5,8 @@ from functools import partial
 
 from nnconvert._errors import UnreadableError, UsageError, blaming
 from nnconvert._formats.caffe import is_caffemodel, is_prototxt
-from nnconvert._formats.caffe.modules import build_net, join_weights, needs_weights
+from nnconvert._formats.caffe.modules import build_net, join_weights, needs_weights, read_rates
 from nnconvert._formats.caffe.net import Layer, Net, read_caffemodel, read_prototxt
-from nnconvert._formats.caffe.rates import read_rates
 from nnconvert._formats.foreign import refuse_foreign_file
 from nnconvert._formats.parsing import pairs
 from nnconvert._model.checkpoint import Contents

@@ -96,8 +96,7 @@ def _loading_notes(checkpoint: Checkpoint, name: str) -> list[str]:
     notes = []
     if (known := hub_name(name)) and known.variant:
         notes.append(f"the weights keep their variant's name, so load them with variant={known.variant!r}")
-    config = checkpoint.contents.metadata.get("config")
-    if not isinstance(config, dict):
+    if not (config := checkpoint.contents.config):
         return notes
     if checkpoint.part:
         notes.append(f"config.json describes the whole model, and the weights are those of {checkpoint.part} alone")

@@ -102,9 +102,9 @@ def replace_earlier_weights(stage: Stage, name: str, *, is_sharded: bool) -> Non
 
 def default_source(folder: Path, to: str) -> Path:
     """The one model file in `folder` that is not in the target format; of several, model.*, then best.*."""
-    from nnconvert._formats.folders import model_files, visible_entries
+    from nnconvert._formats.folders import model_files, visible
 
-    files = model_files(path for path in visible_entries(folder) if path.is_file())
+    files = model_files(entry.shown_as for entry in visible(Source(folder)) if entry.is_file())
     files = [path for path in files if _FORMAT_BY_SUFFIX.get(path.suffix.lower()) != to]
     if not files:
         raise UsageError(f"this folder holds no model file to export. Name one: nnconvert export FILE --{to}")

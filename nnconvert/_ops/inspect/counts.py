@@ -36,8 +36,7 @@ def count_parameters(checkpoint: Checkpoint, ties: Mapping[str, str]) -> Counts:
     buffers = set(checkpoint.buffer_names)
     if checkpoint.stored_module is None:
         buffers.update(name for name, tensor in tensors.items() if _is_known_buffer(name, tensor))
-    config = checkpoint.contents.metadata.get("config")
-    config = config if isinstance(config, dict) else {}
+    config = checkpoint.contents.config
     dtypes = {tensor.dtype.name for tensor in tensors.values()}
     unpacked: dict[str, int] = {}
     if dtypes & _PACKED_DTYPES:

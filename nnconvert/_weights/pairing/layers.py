@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
 
+from nnconvert._model.placement import COUNTER
 from nnconvert._weights.pairing.names import Tokens, tokens
-from nnconvert._weights.pairing.weights import COUNTER, Weight
+from nnconvert._weights.pairing.weights import Weight
 
 ROLES = ("weight", "bias", "running_mean", "running_var", COUNTER)
 _Item = TypeVar("_Item")

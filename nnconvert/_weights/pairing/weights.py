@@ -15,6 +15,7 @@ from nnconvert._model.cast import dequantized
 from nnconvert._model.checkpoint import Checkpoint, Conversion, TensorUses
 from nnconvert._model.layout import Layout, permuted, unmoved
 from nnconvert._model.module import Module, join
+from nnconvert._model.placement import COUNTER
 from nnconvert._model.tensor import Shape, Tensor
 from nnconvert._weights.pairing.names import numbered_block
 from nnconvert._wording import shape_text
@@ -73,7 +74,6 @@ def _matrix_layouts(shapes: Mapping[str, Shape], stated: dict[str, bool]) -> dic
     return doubts | {name: permuted(matrices[name], (1, 0)) for name, value in is_transposed.items() if value}
 
 
-COUNTER = "num_batches_tracked"
 _OLD_NORM_NAMES = {"gamma": "weight", "beta": "bias"}
 
 
