@@ -21,8 +21,8 @@ def command(
     out: Annotated[
         str | None, typer.Option("--output", "-o", metavar="OUT", help="Where to write DST with SRC's weights.")
     ] = None,
-    safetensors: Annotated[bool, typer.Option("--safetensors", help="Write just the weights.")] = False,
-    pth: Annotated[bool, typer.Option("--pth", help="Write just the weights, as a state dict.")] = False,
+    safetensors: options.AsSafetensors = False,
+    pth: options.AsPth = False,
     partial: Annotated[bool, typer.Option("--partial", help="Keep DST's values where SRC has none.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show every pair, and write no model.")] = False,
     force: options.Force = False,
@@ -74,8 +74,7 @@ def command(
     from nnconvert._ops.copy import copy
     from nnconvert._ops.copy.report import CopyRefusedError
 
-    if safetensors and pth:
-        raise UsageError("--safetensors and --pth exclude each other. Write one at a time.")
+    to = options.weights_alone(safetensors, pth)
     if out is None and not (dry_run or save_map):
         raise UsageError("name the output with -o OUT, or add --dry-run to see the plan.")
     source = options.open_and_report(src, src_key or key, all_tensors, src_module or module, match, weights, graph)
@@ -86,7 +85,7 @@ def command(
                 source,
                 target,
                 None if dry_run else out,
-                to="safetensors" if safetensors else "pth" if pth else None,
+                to=to,
                 by=by,
                 rename=options.parse_renames(rename),
                 map=map_file,

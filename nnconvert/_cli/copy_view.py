@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from nnconvert._cli.terminal import Line, Styled, cell_width, screen_width
+from nnconvert._cli.terminal import Line, Styled, cell_width, screen_width, wrote
 from nnconvert._model.names import natural_key, without_numbers
 from nnconvert._ops.copy.parts import SLICE
 from nnconvert._ops.copy.report import Copied, CopyReport, Kept
@@ -26,9 +26,7 @@ def render(report: CopyReport, in_full: bool) -> Iterator[Line]:
         yield from _section("Unused in SRC", _unused(report, unused, in_full), in_full)
     yield _summary(report)
     if report.files:
-        folder = min((file.parent for file in report.files), key=lambda path: len(path.parts))
-        where = report.files[0] if len(report.files) == 1 else f"{len(report.files)} files in {folder}"
-        yield ["wrote ", Styled(str(where), "bold")]
+        yield wrote(report.files)
 
 
 def _section(title: str, items: list[list[Line]], in_full: bool) -> Iterator[Line]:

@@ -5,8 +5,7 @@ import typer
 
 from nnconvert._cli import options
 from nnconvert._cli.json_output import print_json
-from nnconvert._cli.terminal import Styled, print_lines, print_notes, progress_bar
-from nnconvert._errors import UsageError
+from nnconvert._cli.terminal import Styled, print_lines, print_notes, progress_bar, wrote
 from nnconvert._wording import listing, plural
 
 
@@ -19,8 +18,8 @@ def command(
     ratio: Annotated[
         list[float] | None, typer.Option(metavar="X", help="Once for each adapter; or for each model, BASE first.")
     ] = None,
-    safetensors: Annotated[bool, typer.Option("--safetensors", help="Write just the weights.")] = False,
-    pth: Annotated[bool, typer.Option("--pth", help="Write just the weights, as a state dict.")] = False,
+    safetensors: options.AsSafetensors = False,
+    pth: options.AsPth = False,
     rename: Annotated[list[str] | None, typer.Option(metavar="REGEX=NEW", help="Change OTHER's names first.")] = None,
     force: options.Force = False,
     as_json: options.Json = False,
@@ -39,8 +38,7 @@ def command(
     """
     from nnconvert._ops.merge import merge
 
-    if safetensors and pth:
-        raise UsageError("--safetensors and --pth exclude each other. Write one at a time.")
+    to = options.weights_alone(safetensors, pth)
     target = options.open_and_report(base, key, all_tensors, module)
     models = [options.open_and_report(other, key, all_tensors) for other in others]
     with progress_bar("Merging") as progress:
@@ -49,7 +47,7 @@ def command(
             models,
             out,
             ratio=ratio,
-            to="safetensors" if safetensors else "pth" if pth else None,
+            to=to,
             rename=options.parse_renames(rename),
             match=match,
             force=force,
@@ -64,6 +62,5 @@ def command(
         done = f"added {plural(len(others), 'adapter')}, times {ratios}"
     else:
         done = f"averaged {plural(len(report.ratios), 'model')}, weighed {ratios}"
-    where = report.files[0] if len(report.files) == 1 else f"{len(report.files)} files in {report.files[0].parent}"
     count = f"{len(report.changed):,} of {plural(len(target.tensors), 'tensor')} changed"
-    print_lines([[Styled(count, "bold"), f": {done}"], ["wrote ", Styled(str(where), "bold")]])
+    print_lines([[Styled(count, "bold"), f": {done}"], wrote(report.files)])

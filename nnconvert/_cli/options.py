@@ -1,7 +1,7 @@
 """Arguments and options that several commands share."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -19,6 +19,8 @@ CODE = "Models that need code"
 File = Annotated[Path, typer.Argument(metavar="FILE", help="A model file, folder or address.", show_default=False)]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Force = Annotated[bool, typer.Option("--force", "-f", help="Replace an existing output.")]
+AsSafetensors = Annotated[bool, typer.Option("--safetensors", help="Write just the weights.")]
+AsPth = Annotated[bool, typer.Option("--pth", help="Write just the weights, as a state dict.")]
 Key = Annotated[
     str | None,
     typer.Option("--key", metavar="A.B", help="Take the weights under this key.", rich_help_panel=WHICH),
@@ -92,6 +94,12 @@ TrustCode = Annotated[
     bool,
     typer.Option("--trust-code", help="Run the code that the model or spec holds or names.", rich_help_panel=CODE),
 ]
+
+
+def weights_alone(safetensors: bool, pth: bool) -> Literal["safetensors", "pth"] | None:
+    if safetensors and pth:
+        raise UsageError("--safetensors and --pth exclude each other. Write one at a time.")
+    return "safetensors" if safetensors else "pth" if pth else None
 
 
 def parse_renames(texts: list[str] | None) -> dict[str, str]:

@@ -9,6 +9,7 @@ import time
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from nnconvert._errors import OutputError
@@ -104,6 +105,12 @@ def _padded(row: Sequence[Cell], sizes: Sequence[int], widths: Sequence[int], al
         elif width:
             gap += width + 2
     return line
+
+
+def wrote(files: Sequence[Path]) -> Line:
+    """The line that names one output, or the folder that holds several."""
+    where = files[0] if len(files) == 1 else f"{len(files)} files in {Path(os.path.commonpath(files))}"
+    return ["wrote ", Styled(str(where), "bold")]
 
 
 def heading(*titles: str) -> list[Cell]:

@@ -129,3 +129,13 @@ def test_what_does_not_fit_is_refused(cli, other, line, cause):
     saved(other, "other.pth")
     outcome = cli("merge", *line.split(), "-o", "out.pth")
     assert (outcome.code, cause in outcome.err, Path("out.pth").exists()) == (2, True, False), outcome.err
+
+
+@pytest.mark.parametrize("flags", [[], ["--safetensors"]])
+def test_a_pipeline_is_said_to_lie_in_its_own_folder(cli, flags):
+    parts = ("unet", "vae")
+    for part in parts:
+        Path("m", part).mkdir(parents=True)
+        nnconvert.export({"weight": torch.ones(2)}, f"m/{part}/diffusion_pytorch_model.safetensors")
+    Path("m/model_index.json").write_text(json.dumps(dict.fromkeys(parts, ("diffusers", "Part"))))
+    assert cli("merge", "m", "m", "-o", "out/", *flags).out.endswith(" files in out\n")
