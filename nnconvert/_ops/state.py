@@ -8,6 +8,7 @@ from nnconvert._errors import UsageError, blaming
 from nnconvert._formats.detect import read_contents
 from nnconvert._formats.open import PathLike
 from nnconvert._formats.write.output import staged_folder
+from nnconvert._model.address import as_path
 
 _BEST = "best.pth"
 
@@ -22,8 +23,8 @@ def load_state(path: PathLike, device: str = "auto") -> Any:
     from nnconvert._runtime.torch_device import torch_device
 
     maker = StateMaker(torch_device(str(device)))
-    with blaming(Path(path)):
-        return maker.make(read_contents(Path(path)).root)
+    with blaming(path := as_path(path)):
+        return maker.make(read_contents(path).root)
 
 
 def save_checkpoint(state: object, folder: PathLike, name: str = "checkpoint.pth", is_best: bool = False) -> Path:

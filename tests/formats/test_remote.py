@@ -286,3 +286,13 @@ def test_an_address_that_is_signed_for_one_file_needs_no_config_beside_it(cli, s
     server.answer = lambda request: ranged(request, FILE) if request.path.startswith("/model.") else Reply(403, {})
     assert len(nnconvert.inspect(f"{server.url}/model.safetensors?signature=1").tensors) == len(WEIGHTS)
     assert_refused(cli, f"{server.url}/other.safetensors?signature=1", "403 Forbidden")
+
+
+def test_load_state_takes_an_address_and_never_shows_its_password(server):
+    np.testing.assert_equal(
+        nnconvert.load_state(f"{server.url}/m.safetensors", "cpu")["layers.0.weight"].numpy(),
+        WEIGHTS["layers.0.weight"],
+    )
+    with pytest.raises(nnconvert.UnreadableError, match="404") as refusal:
+        nnconvert.load_state(f"{server.url.replace('//', '//me:secret@')}/absent", "cpu")
+    assert "secret" not in str(refusal.value)
