@@ -256,6 +256,12 @@ def test_an_onnx_file_is_safe_without_custom_operators(domain, verdict):
         ({"module": "keras.utils", "class_name": "get_file", "config": {}}, "get_file"),
         ({"module": "builtins", "class_name": "function", "config": "eval"}, "eval"),
         ({"module": "mine", "class_name": "Dense", "config": {}}, "mine.Dense"),
+        ({"module": "keras.src.ops.nn", "class_name": "function", "config": "relu6"}, None),
+        ({"module": "keras", "class_name": "function", "config": "utils.get_file"}, "keras.utils.get_file"),
+        ({"module": "keras.models", "class_name": "load_model", "config": {}}, "load_model"),
+        ({"module": "keras.models", "class_name": "A", "registered_name": "load_model"}, "load_model"),
+        ({"module": "keras.layers", "class_name": "A", "registered_name": "Lambda"}, "Lambda"),
+        ({"module": "keras.layers", "class_name": "StringLookup", "config": {"vocabulary": "words.txt"}}, "a path"),
     ],
 )
 def test_each_object_in_a_keras_description_counts(entry, words):

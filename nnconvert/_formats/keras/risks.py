@@ -12,6 +12,8 @@ _HARMLESS_MODULE = re.compile(
     r"(tf_|tensorflow\.(python\.)?)?keras(\.(src\.)?(legacy\.)?(activations|constraints|dtype_policies|engine|"
     r"initializers|layers|losses|metrics|mixed_precision|models|ops|optimizers|quantizers|regularizers|trainers)(\.\w+)*)?"
 )
+# A graph may call any function as its layer, and the other modules have some such as `load_model`.
+_OF_HARMLESS_FUNCTIONS = re.compile(r"\.(activations|losses|metrics|ops)(\.|$)")
 _HARMLESS_OPERATOR = re.compile(
     r"(math|nn|linalg|__operators__)\.\w+|(compat\.v1\.)?(cast|concat|expand_dims|reshape|shape|split|squeeze|transpose)"
 )
@@ -40,8 +42,11 @@ def read_risks(*descriptions: Any) -> Iterator[Risk]:
 def _entry_risks(entry: dict[str, Any]) -> Iterator[Risk]:
     kind, module, config = str(entry["class_name"]), entry.get("module"), entry.get("config")
     name = str(config if kind == "function" else kind)[:200]
-    if kind in _HOLDS_CODE:
-        yield Risk("unknown", _HOLDS_CODE[kind])
+    fallback = str(entry.get("registered_name"))[:200]  # what Keras looks for in the module if it lacks the name
+    if code := _HOLDS_CODE.get(kind) or _HOLDS_CODE.get(fallback):
+        yield Risk("unknown", code)
+    elif isinstance(config, dict) and isinstance(config.get("vocabulary"), str):
+        yield Risk("unknown", "has a layer whose vocabulary is a path, which loading would read")
     elif kind in ("TFOpLambda", "SlicingOpLambda"):
         symbol = str(config.get("function") if isinstance(config, dict) else None)[:200]
         yield from unknown_classes([] if _HARMLESS_OPERATOR.fullmatch(symbol) else [f"tf.{symbol}"])
@@ -50,5 +55,14 @@ def _entry_risks(entry: dict[str, Any]) -> Iterator[Risk]:
     elif module is None:  # an .h5 file imports nothing, but a class may be one that the user has to supply
         is_custom = (">" in name or entry.get("registered_name")) and not _OWN_OPTIMIZER.fullmatch(name)
         yield from unknown_classes([name] if is_custom else [])
-    elif not _HARMLESS_MODULE.fullmatch(str(module)):
-        yield from unknown_classes([f"{str(module)[:200]}.{name}"])
+    else:
+        names = [name, fallback] if fallback.isidentifier() and fallback not in ("None", "function") else [name]
+        unknown = (each for each in dict.fromkeys(names) if not _is_harmless(str(module), each))
+        yield from unknown_classes(f"{str(module)[:200]}.{each}" for each in unknown)
+
+
+def _is_harmless(module: str, name: str) -> bool:
+    """A name with a dot leads on into another module."""
+    is_class = name.lstrip("_")[:1].isupper()
+    is_plain = name.isidentifier() and (is_class or _OF_HARMLESS_FUNCTIONS.search(module))
+    return bool(is_plain and _HARMLESS_MODULE.fullmatch(module))
