@@ -1,5 +1,6 @@
 """A model as an ONNX file, with proof."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -241,6 +242,10 @@ def _check(request: OnnxRequest, reference: Path | None) -> None:
         raise UsageError("--keep-io-types serves --dtype f16. Add that flag.")
     if request.calibrate and request.dtype not in (FLOAT16, INT8):
         raise UsageError("--calibrate serves --dtype int8 or f16. Add one of them.")
+    names = [*request.output_names, *(spec.name or "" for spec in request.inputs or ())]
+    for text in (*names, *request.metadata, *request.metadata.values()):
+        if re.search("[\ud800-\udfff]", text):  # how Python holds an argument's bytes that are no UTF-8
+            raise UsageError(f"{text[:40]!r} is not UTF-8 text, which is all that ONNX holds. Type it otherwise.")
     if reference and not request.verify:
         raise UsageError("--reference and --no-verify exclude each other. Give one of them.")
     if request.verify:

@@ -74,3 +74,9 @@ def test_a_file_keeps_its_axes_unless_the_flag_is_typed():
     save_convnet(batch=1)
     assert changed(simplify=True).inputs[0].shape == [1, 3, 8, 8]
     assert_same(normal(1, 3, 8, 8))
+
+
+def test_an_empty_batch_is_not_freed():
+    save_onnx("(float[0, 4] x) => (float[0, 4] y) { y = Relu(x) }")
+    with pytest.raises(nnconvert.UnsupportedError, match="cannot be freed from 0"):
+        changed(dynamic="batch")

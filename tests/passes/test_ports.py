@@ -121,3 +121,12 @@ def test_metadata(cli, net):
     assert safe_open("m.safetensors", "numpy").metadata() == wanted
     assert "not to --npz" in cli("export", "m.pth", "--npz", *entries).err
     assert "KEY=VALUE" in cli("export", "m.pth", "--onnx", "--metadata", "plain").err
+
+
+@pytest.mark.parametrize(
+    "flags", [{"metadata": {"by": "\udcff"}}, {"output_names": "\udcff"}, {"input_shapes": ["\udcff=2"]}], ids=range(3)
+)
+def test_text_that_is_no_utf8_is_refused(flags):
+    save_onnx("(float[2] x) => (float[2] y) { y = Relu(x) }")
+    with pytest.raises(nnconvert.UsageError, match="not UTF-8"):
+        changed(**flags)

@@ -156,3 +156,9 @@ def test_images_calibrate_as_their_arrays_do(cli, tmp_path):
     changed(dtype="int8", calibrate=x)
     np.testing.assert_allclose(run_onnx("photos.onnx", x)[0], run_onnx("out.onnx", x)[0], atol=1e-4)
     assert "do not enter the model" in cli("export", "m.onnx", "-o", "other.onnx", "--mean", 0.5).err
+
+
+def test_int8_passes_over_another_domains_operator_of_a_standard_name():
+    save_onnx("(float[1, 4] x) => (float[1, 4] y) { a = MatMul(x, w) y = local.Conv(a) }", w=normal(4, 4))
+    changed(dtype="int8", verify=False)
+    assert operators() == ["Cast", "Mul", "MatMul", "Conv"]

@@ -94,6 +94,8 @@ def _with_free_batch(model: OnnxModel, places: Places) -> OnnxModel:
 def _freed_and_compared(model: OnnxModel, batched: Sequence[int]) -> OnnxModel:
     old = model.inputs[batched[0]].shape[0]
     new, problem = 3 if old == 2 else 2, f"the batch cannot be freed from {old}"
+    if not old:
+        raise UnsupportedError(f"{problem}: the original takes no sample to compare on.")
     if any(model.inputs[n].shape[0] != old for n in batched):
         raise UnsupportedError("the inputs' first axes differ in size, so they are not one batch.")
     axes = [(BATCH, *port.axes[1:]) if n in batched else port.axes for n, port in enumerate(model.inputs)]

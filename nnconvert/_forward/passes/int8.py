@@ -9,7 +9,7 @@ from onnx import NodeProto, TensorProto, helper
 from nnconvert._errors import UnsupportedError
 from nnconvert._formats.onnx.proto import all_nodes
 from nnconvert._forward.onnx_model import OnnxModel
-from nnconvert._forward.passes.editor import Editor, attribute, set_items
+from nnconvert._forward.passes.editor import STANDARD_DOMAINS, Editor, attribute, set_items
 from nnconvert._forward.passes.opset import to_opset
 from nnconvert._forward.passes.simplify import simplified
 from nnconvert._model.arrays import Array, computed_tensor, from_array, to_array
@@ -71,10 +71,15 @@ def _with_int8_activations(model: OnnxModel, samples: Iterable[Sequence[Array]])
     return editor.finish()
 
 
+def _standard(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """Another domain's operator may have a standard one's name, and other inputs."""
+    return (node for node in nodes if node.domain in STANDARD_DOMAINS)
+
+
 def _nodes_to_quantize(editor: Editor) -> Iterator[NodeProto]:
     """A transformer's sums and attention scores hold outliers and masks that 8 bits cannot span."""
     in_int8: set[str] = set()
-    for node in editor.graph.node:
+    for node in _standard(editor.graph.node):
         is_product = node.op_type in _PRODUCTS and node.input[1] in editor.weights
         is_between = node.op_type in _BETWEEN_CONVOLUTIONS and node.input[0] in in_int8
         if is_between and node.op_type in ("Add", "Concat"):
@@ -87,9 +92,9 @@ def _nodes_to_quantize(editor: Editor) -> Iterator[NodeProto]:
 
 def _channel_axes(editor: Editor) -> dict[str, int]:
     """For each float weight of a product or an embedding, the axis that gets a scale for each index."""
-    makers = {node.output[0]: node for node in all_nodes(editor.proto)}
+    makers = {node.output[0]: node for node in _standard(all_nodes(editor.proto))}
     axes: dict[str, int] = {}
-    for node in all_nodes(editor.proto):
+    for node in _standard(all_nodes(editor.proto)):
         for position, axis in _CHANNEL_AXES.get(node.op_type, {}).items():
             name, axis = node.input[position], 0 if attribute(node, "transB") else axis
             while name in makers and makers[name].op_type in ("Identity", "Transpose"):
