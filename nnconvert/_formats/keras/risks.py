@@ -12,7 +12,7 @@ _HARMLESS_MODULE = re.compile(
     r"(tf_|tensorflow\.(python\.)?)?keras(\.(src\.)?(legacy\.)?(activations|constraints|dtype_policies|engine|"
     r"initializers|layers|losses|metrics|mixed_precision|models|ops|optimizers|quantizers|regularizers|trainers)(\.\w+)*)?"
 )
-# A graph may call any function as its layer, and the other modules have some such as `load_model`.
+# In older releases a graph may call any function as its layer, and other modules have such as `load_model`.
 _OF_HARMLESS_FUNCTIONS = re.compile(r"\.(activations|losses|metrics|ops)(\.|$)")
 _HARMLESS_OPERATOR = re.compile(
     r"(math|nn|linalg|__operators__)\.\w+|(compat\.v1\.)?(cast|concat|expand_dims|reshape|shape|split|squeeze|transpose)"
@@ -42,8 +42,8 @@ def read_risks(*descriptions: Any) -> Iterator[Risk]:
 def _entry_risks(entry: dict[str, Any]) -> Iterator[Risk]:
     kind, module, config = str(entry["class_name"]), entry.get("module"), entry.get("config")
     name = str(config if kind == "function" else kind)[:200]
-    fallback = str(entry.get("registered_name"))[:200]  # what Keras looks for in the module if it lacks the name
-    if code := _HOLDS_CODE.get(kind) or _HOLDS_CODE.get(fallback):
+    fallback = str(entry.get("registered_name"))[:200]  # what older releases take where the module lacks the name
+    if code := _HOLDS_CODE.get(name) or _HOLDS_CODE.get(fallback):
         yield Risk("unknown", code)
     elif isinstance(config, dict) and isinstance(config.get("vocabulary"), str):
         yield Risk("unknown", "has a layer whose vocabulary is a path, which loading would read")
