@@ -257,6 +257,7 @@ def test_an_onnx_file_is_safe_without_custom_operators(domain, verdict):
         ({"module": "builtins", "class_name": "function", "config": "eval"}, "eval"),
         ({"module": "mine", "class_name": "Dense", "config": {}}, "mine.Dense"),
         ({"module": "keras.src.ops.nn", "class_name": "function", "config": "relu6"}, None),
+        ({"module": "keras.src.backend.torch.optimizers.torch_adam", "class_name": "Adam", "config": {}}, None),
         ({"module": "keras", "class_name": "function", "config": "utils.get_file"}, "keras.utils.get_file"),
         ({"module": "keras.models", "class_name": "load_model", "config": {}}, "load_model"),
         ({"module": "keras.models", "class_name": "A", "registered_name": "load_model"}, "load_model"),

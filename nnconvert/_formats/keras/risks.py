@@ -10,7 +10,8 @@ from nnconvert._model.risks import Risk, unknown_classes
 # Keras has other modules, such as `keras.utils`, whose functions fetch and write files.
 _HARMLESS_MODULE = re.compile(
     r"(tf_|tensorflow\.(python\.)?)?keras(\.(src\.)?(legacy\.)?(activations|constraints|dtype_policies|engine|"
-    r"initializers|layers|losses|metrics|mixed_precision|models|ops|optimizers|quantizers|regularizers|trainers)(\.\w+)*)?"
+    r"initializers|layers|losses|metrics|mixed_precision|models|ops|(backend\.\w+\.)?optimizers|quantizers|"
+    r"regularizers|trainers)(\.\w+)*)?"
 )
 # In older releases a graph may call any function as its layer, and other modules have such as `load_model`.
 _OF_HARMLESS_FUNCTIONS = re.compile(r"\.(activations|losses|metrics|ops)(\.|$)")
