@@ -7,6 +7,8 @@ import re
 import sys
 from pathlib import Path
 
+import numpy as np
+import pytest
 import torch
 
 import nnconvert
@@ -65,3 +67,20 @@ def test_how_a_result_prints(cli):
 def test_the_overloads_of_export_list_each_of_its_keywords():
     keywords = inspect.signature(nnconvert.export).parameters.keys() - {"source", "out", "to"}
     assert export._Options.__optional_keys__ == keywords
+
+
+def test_natural_arguments_work_or_get_one_of_our_errors(tmp_path):
+    model, path = torch.nn.Linear(2, 2), tmp_path / "m.pth"
+    torch.save(model, path)
+    for call in (
+        lambda: nnconvert.inspect([]),
+        lambda: nnconvert.diff(model, path),
+        lambda: nnconvert.shapes(path, input_shapes=[(None, 2)]),
+    ):
+        with pytest.raises(nnconvert.UsageError):
+            call()
+    x = torch.ones(1, 2, requires_grad=True)
+    np.testing.assert_allclose(nnconvert.run(path, x, keep=True).arrays()[0], model(x).detach(), 1e-5)
+    assert nnconvert.merge(path, [path], tmp_path / "o.pth", ratio=np.array([0.25, 0.75])).ratios == [0.25, 0.75]
+    nnconvert.export(path, tmp_path / "half.npz", dtype=np.float16)
+    assert np.load(tmp_path / "half.npz")["weight"].dtype == np.float16

@@ -106,7 +106,10 @@ def _read_below(folder: Source, read_entry: ReadEntry) -> Contents:
         latest_first = sorted(steps, key=lambda path: -int(path.name.removeprefix("checkpoint-")))
         return read_folder(steps[_only(latest_first)], read_entry)
     if len(subfolders) == 1:
-        return read_folder(subfolders[0], read_entry)
+        try:
+            return read_folder(subfolders[0], read_entry)
+        except SeveralModelsError as error:
+            raise _several(error.models, folder.shown_as) from None
     if not entries:
         raise UnreadableError("this folder is empty. Name a model file, or the folder that holds it.")
     names = listing([entry.name for entry in entries])
@@ -164,11 +167,16 @@ def likeliest_models(files: Iterable[Path]) -> list[Path]:
 
 def _only(candidates: list[Path]) -> Path:
     if len(candidates) > 1:
-        names = listing([path.name for path in candidates], 8)
-        error = SeveralModelsError(f"it holds several models: {names}. Name one of them.")
-        error.models = candidates
-        raise error
+        raise _several(candidates, None)
     return candidates[0]
+
+
+def _several(models: list[Path], above: Path | None) -> SeveralModelsError:
+    """They are named by their way from the folder `above`, if that is not their own."""
+    names = ["/".join(path.parts[len(above.parts) if above else -1 :]) for path in models]
+    error = SeveralModelsError(f"it holds several models: {listing(names, 8)}. Name one of them.")
+    error.models = models
+    return error
 
 
 def _cached_snapshot(folder: Source) -> Source:

@@ -8,12 +8,12 @@ from pathlib import Path
 from nnconvert._forward.images import Images, LevelFlags
 from nnconvert._forward.images.files import images_in, is_image
 from nnconvert._forward.samples import Block, Input, blocks
-from nnconvert._model.checkpoint import Contents
+from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.graph import Port
 
 
 class Inputs:
-    def __init__(self, given: Sequence[Input], contents: Contents, flags: LevelFlags, notes: list[str]) -> None:
+    def __init__(self, given: Sequence[Input], checkpoint: Checkpoint, flags: LevelFlags, notes: list[str]) -> None:
         self.all: list[Input] = []
         for each in given:
             if not isinstance(each, str | os.PathLike):
@@ -22,7 +22,7 @@ class Inputs:
                 self.all += images_in(Path(each), notes) if Path(each).is_dir() else [Path(each)]
         self.files = [each for each in self.all if isinstance(each, Path)]
         self._image_files = set(filter(is_image, self.files))
-        self.images = Images(contents, flags, notes) if self._image_files else None
+        self.images = Images(checkpoint, flags, notes) if self._image_files else None
 
     def count(self, ports: Sequence[Port]) -> int:
         """The number of samples. This also finds a bad array before any long work; images are not decoded yet."""

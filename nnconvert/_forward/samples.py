@@ -119,7 +119,7 @@ def wrong_shape(origin: str, shapes: Sequence[Shape], ports: Sequence[Port]) -> 
 
 
 def _tensor(given: object) -> Tensor:
-    array = np.asarray(given)
+    array = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
     if array.dtype.name not in BY_NAME:
         raise UsageError("an input holds something other than numbers. Give each file or array as its own argument.")
     return from_array(array)

@@ -5,6 +5,7 @@ TORCH_NAMES: dict[str, str]                 torch.nn's name for a layer's tensor
 torch_forms(root) -> dict[str, TorchForm]   by dotted name, each tensor that torch.nn holds in another layer or unit,
                                             and any that only torch.nn has, such as a second bias of zeros
 LAYER_ROLES: dict[str, LayerRole]           by `Module.type`, where torch.nn's class names do not show the role
+pixel_range(root) -> int | None             255 if the model itself scales pictures down from that
 """
 
 from typing import Any, Literal, NamedTuple
@@ -40,6 +41,11 @@ def torch_names(root: Module | None) -> dict[str, str]:
         return {}
     leaves = ((path, leaf) for path, module in root.named_modules() for leaf in module.own_tensors())
     return {join(path, leaf): join(path, names[leaf]) for path, leaf in leaves if leaf in names}
+
+
+def pixel_range(root: Module | None) -> int | None:
+    find = _stated(root, "pixel_range")
+    return find(root) if find else None
 
 
 def layer_role(layer: Module) -> LayerRole | None:

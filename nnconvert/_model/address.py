@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, cast
 
+from nnconvert._errors import UsageError
 from nnconvert._model.source import Source
 
 if TYPE_CHECKING:
@@ -36,6 +37,8 @@ def as_path(name: str | os.PathLike[str]) -> Path:
     """The path, or the Address, that a user gave for a model. Never call it with text from a file."""
     if isinstance(name, Address):
         return name
+    if not isinstance(name, str | os.PathLike):
+        raise UsageError(f"a model is given by its path here, not as a {type(name).__name__}. Save it first.")
     parts = _ADDRESS.fullmatch(os.fspath(name).replace(os.sep, "/"))
     if not parts or (parts[2] == "/" and os.path.lexists(name)):
         return Path(name)

@@ -50,6 +50,8 @@ def parse_inputs(shapes: TypedShapes | None) -> list[InputSpec] | None:
             f"an input shape is a list of sizes, and each input has one: [[1, 3, 224, 224]], not {shapes!r}."
         )
     specs = [_parse_input(shape) if isinstance(shape, str) else InputSpec(None, tuple(shape)) for shape in shapes]
+    if not all(hasattr(size, "__index__") for spec in specs for size in spec.shape):
+        raise UsageError(f"an input shape has whole numbers, not {shapes!r}. A real size stays dynamic where it can.")
     names = [spec.name for spec in specs if spec.name]
     if len(set(names)) < len(names):
         raise UsageError("--input-shape gives two inputs one name. Name each once.")

@@ -158,7 +158,7 @@ def export(
     if max_shard_size and to == "npz":
         raise UsageError("npz has no shards. Use --safetensors, or leave --max-shard-size out.")
     shard_bytes = None if max_shard_size is None else _parse_bytes(str(max_shard_size))
-    target_dtype = None if dtype is None else _parse_dtype(str(dtype), to)
+    target_dtype = None if dtype is None else _parse_dtype(str(getattr(dtype, "__name__", dtype)), to)
     entries = {str(key): str(value) for key, value in (metadata or {}).items()}
     module = source if is_torch_module(source) else None
     checkpoint, notes = _open(source, out, to, is_built)
@@ -219,7 +219,7 @@ def _calibration(samples: "Sequence[Input]", checkpoint: Checkpoint, notes: list
     from nnconvert._forward.sample_inputs import Inputs
 
     flags = parse_levels(*levels)
-    inputs = Inputs(samples, checkpoint.contents, flags, notes)
+    inputs = Inputs(samples, checkpoint, flags, notes)
     if any(flags) and not inputs.images:
         raise UsageError(_ONLY_FOR_IMAGES)
     return inputs

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -60,7 +60,7 @@ def merge(
     target = _real(base, notes)
     listed = [others] if isinstance(others, str | os.PathLike | Checkpoint) else others
     models = [_real(model, notes) for model in listed]
-    ratios = [float(x) for x in ([] if ratio is None else ratio if isinstance(ratio, Sequence) else [ratio])]
+    ratios = [float(x) for x in ([] if ratio is None else ratio if isinstance(ratio, Iterable) else [ratio])]
     if not all(map(math.isfinite, ratios)):
         raise UsageError("--ratio takes finite numbers, such as 0.5.")
     kind = _kind(target, models, notes)

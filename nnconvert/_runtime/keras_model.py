@@ -65,7 +65,7 @@ def _check_is_loadable(checkpoint: Checkpoint) -> None:
     if "saved" not in settings or checkpoint.is_changed:
         raise UnsupportedError("Keras loads only the whole model, with the file's own weights.")
     if not (settings["keras_version"] or "3").startswith("3"):
-        raise UnsupportedError("Keras 2 wrote the file, and Keras 3 misreads some. Only a --reference proves it.")
+        raise UnsupportedError("Keras 2 wrote the file, and Keras 3 misreads some. --reference serves such files.")
     if any(layer.attributes.get("stateful") for _, layer in checkpoint.named_modules()):
         raise UnsupportedError("in Keras, a stateful layer carries its state from one run to the next.")
     if not util.find_spec("keras") or not _installed_release().startswith("3."):

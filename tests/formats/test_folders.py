@@ -55,3 +55,10 @@ def test_a_cache_opens_at_its_main_snapshot(tmp_path):
     (tmp_path / "refs").mkdir()
     (tmp_path / "refs" / "main").write_text("def")
     assert list(open_checkpoint(tmp_path).tensors) == ["snapshots/def/model.pt"]
+
+
+def test_several_models_in_the_only_sub_folder_are_named_with_it(cli, tmp_path):
+    (tmp_path / "repo/onnx").mkdir(parents=True)
+    for name in ("a.pth", "b.pth"):
+        torch.save({"w": torch.ones(1)}, tmp_path / "repo/onnx" / name)
+    assert "onnx/a.pth, onnx/b.pth" in cli("export", "repo", "--npz").err

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 import nnconvert
@@ -117,3 +118,12 @@ def test_an_h5_file_beside_another_model_is_judged_and_named(cli, tmp_path):
     assert (done.code, "also holds code.h5" in done.err, "code.h5: has a Lambda" in done.out) == (1, True, True)
     saved(plain, tmp_path / "m/second.keras")
     assert len(json.loads(cli("inspect", "m", "--json").out)["files"]) == 3
+
+
+@pytest.mark.parametrize(("scale", "wanted"), [(1 / 255, 0.2), (2.0, 0.4)])
+def test_pictures_are_not_scaled_twice(tmp_path, scale, wanted):
+    Image.new("RGB", (2, 2), (51, 51, 51)).save(tmp_path / "a.png")
+    model = keras.Sequential([keras.Input((2, 2, 3)), layers.Rescaling(scale), layers.Dense(3, use_bias=False)])
+    model.set_weights([np.eye(3)])
+    done = nnconvert.run(saved(model, tmp_path / "m.keras"), tmp_path / "a.png", keep=True, device="cpu")
+    np.testing.assert_allclose(done.arrays()[0], wanted, 1e-6)

@@ -127,7 +127,7 @@ def data_path(path: Path) -> Path:
 
 def ir_version(opset: int) -> int:
     if opset not in IR_VERSIONS:
-        raise UnsupportedError(f"cannot write opset {opset}. Give --opset {min(IR_VERSIONS)} to {max(IR_VERSIONS)}.")
+        raise UnsupportedError(f"cannot write opset {opset!r}. Give --opset {min(IR_VERSIONS)} to {max(IR_VERSIONS)}.")
     return IR_VERSIONS[opset]
 
 

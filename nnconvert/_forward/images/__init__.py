@@ -15,10 +15,10 @@ from nnconvert._forward.images.files import decoded
 from nnconvert._forward.images.preparation import Framing, Levels, Size, framed
 from nnconvert._forward.onnx_model import axes_text
 from nnconvert._forward.samples import Block
+from nnconvert._frontends.facts import pixel_range
 from nnconvert._model.arrays import Array, from_array
-from nnconvert._model.checkpoint import Contents
+from nnconvert._model.checkpoint import Checkpoint
 from nnconvert._model.graph import Port
-from nnconvert._model.module import Module
 from nnconvert._model.tensor import Shape
 
 Numbers = str | float | Sequence[float] | None
@@ -73,12 +73,14 @@ class _Layout(NamedTuple):
 class Images:
     """Makes samples of image files, once `fit` has seen the model."""
 
-    def __init__(self, contents: Contents, flags: LevelFlags, notes: list[str]) -> None:
-        self._recipe, self._flags, self._notes = read_recipe(contents, notes), flags, notes
+    def __init__(self, checkpoint: Checkpoint, flags: LevelFlags, notes: list[str]) -> None:
+        self._recipe, self._flags, self._notes = read_recipe(checkpoint.contents, notes), flags, notes
         self._framing = self._recipe.framing if self._recipe else Framing()
-        self.levels = flags.over(self._recipe.levels if self._recipe else Levels())
+        root = checkpoint.stored_module
+        self._own_range = pixel_range(root)
+        self.levels = flags.over(self._recipe.levels if self._recipe else Levels(gain=self._own_range or 1))
         self._layout = _Layout("chw", 3, (None, None))
-        declared = contents.root.inputs if isinstance(contents.root, Module) else ()
+        declared = root.inputs if root else ()
         self._declared = [each.shape[1:] for each in declared if each.shape]  # the size that the net is meant for
 
     @property
@@ -110,6 +112,8 @@ class Images:
             self._notes += filter(None, [f"images prepared as {origin}: {steps}", self._recipe.doubt])
         elif any(self._flags):
             self._notes.append(f"images prepared: {steps}")
+        elif self._own_range:
+            self._notes.append(f"images prepared: {steps}, which the model's first layers scale")
         else:
             advice = "No config says what the model expects: see --mean, --std, --pixel-range and --bgr"
             self._notes.append(f"images prepared: {steps}. {advice}")

@@ -19,13 +19,14 @@ from nnconvert._frontends.keras import (
 )
 from nnconvert._frontends.keras.arguments import Arguments, flattened
 from nnconvert._frontends.keras.layouts import LAYER_ROLES, TORCH_NAMES, stored_layouts, torch_forms
+from nnconvert._frontends.keras.norms import pixel_range
 from nnconvert._frontends.keras.settings import CallRule, KerasSettings, release_of
 from nnconvert._frontends.walk import Walk
 from nnconvert._layers.errors import NeedsCodeError
 from nnconvert._layers.value import Data, Value
 from nnconvert._model.module import Module, join
 
-__all__ = ["LAYER_ROLES", "TORCH_NAMES", "stored_layouts", "torch_forms"]
+__all__ = ["LAYER_ROLES", "TORCH_NAMES", "pixel_range", "stored_layouts", "torch_forms"]
 
 _LAYERS = activations.LAYERS | core.LAYERS | norms.LAYERS | shaping.LAYERS | windows.LAYERS
 _CALLS = attention.CALLS | core.CALLS | merging.CALLS | models.CALLS | recurrent.CALLS

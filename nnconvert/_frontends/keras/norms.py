@@ -9,6 +9,7 @@ from nnconvert._layers.builder import Builder
 from nnconvert._layers.size import sample
 from nnconvert._layers.value import Value
 from nnconvert._model.layout import inverse
+from nnconvert._model.module import Module
 
 _EPSILON = 1e-3
 _LEAST_DEVIATION = 1e-7
@@ -95,6 +96,19 @@ def _normalization(layer: KerasSettings, x: Value) -> Value:
     if layer.flag("invert"):
         return channels_last.elementwise(b, [x, mean, deviation], lambda x, m, d: add(b, multiply(b, x, d), m))
     return channels_last.elementwise(b, [x, mean, deviation], lambda x, m, d: divide(b, subtract(b, x, m), d))
+
+
+def pixel_range(root: Module) -> int | None:
+    """255 if a layer before the first with weights divides by about that, or takes off a mean on that scale."""
+    for _, layer in root.named_modules():
+        scale, mean = layer.attributes.get("scale"), layer.attributes.get("mean")
+        if layer.type == "Rescaling" and isinstance(scale, float) and 1 / 256 <= scale <= 1 / 127:
+            return 255
+        if layer.type == "Normalization" and isinstance(mean, list) and mean and isinstance(mean[0], float):
+            return 255 if mean[0] > 1 else None
+        if layer.own_tensors():
+            break
+    return None
 
 
 def _rescaling(layer: KerasSettings, x: Value) -> Value:

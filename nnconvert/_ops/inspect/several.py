@@ -62,6 +62,8 @@ class InspectionTable:
 
 def tabulate(sources: Sequence[Model], open_file: Opener, progress: Progress | None) -> InspectionTable:
     """One row a model. A file that cannot be read gets a row too, so that it hides no other."""
+    if not sources:
+        raise UsageError("the list of files is empty. Name at least one.")
     rows, risks = [], []
     meter = Meter(progress, len(sources))
     for source in sources:

@@ -95,12 +95,11 @@ def run(
     checkpoint = _opened(source)
     notes: list[str] = []
     flags = parse_levels(mean, std, pixel_range, bgr)
-    given = Inputs(inputs, checkpoint.contents, flags, notes)
+    given = Inputs(inputs, checkpoint, flags, notes)
     if any(flags) and not given.images and not _is_picture(out):
         raise UsageError("--mean, --std, --pixel-range and --bgr are for images. An array is taken as it is.")
     taken = parse_names(take_output)
     names = find_labels(labels, checkpoint.contents, notes)
-    classes = Classes(names, notes, has_images=bool(given.images), is_whole_model=not (taken or checkpoint.part))
     tallies: list[Tally] = []
     kept = []
     samples = batch_count = 0
@@ -116,6 +115,8 @@ def run(
             runner = runner_for_inputs(given, load, shapes_in(typed), batch_size)
         ports = runner.ports
         runner.keep_declared_batch(checkpoint.stored_module)
+        may_classify = not (taken or checkpoint.part or runner.lists_findings)
+        classes = Classes(names, notes, has_images=bool(given.images), may_classify=may_classify)
         total = given.count(ports)
         if not total:
             raise UsageError("the inputs hold no sample.")

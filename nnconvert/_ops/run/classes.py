@@ -27,11 +27,11 @@ class TopClass:
 class Classes:
     """Gathers the top classes of a run, where labels or images suggest that its output is class scores."""
 
-    def __init__(self, labels: Labels, notes: list[str], *, has_images: bool, is_whole_model: bool) -> None:
+    def __init__(self, labels: Labels, notes: list[str], *, has_images: bool, may_classify: bool) -> None:
         self.top: list[list[TopClass]] = []
         self.origins: list[str] = []
         self._labels, self._notes = labels, notes
-        self._is_likely = labels.has_classes and is_whole_model and (has_images or bool(labels.names))
+        self._is_likely = labels.has_classes and may_classify and (has_images or bool(labels.names))
 
     def add(self, batch: Batch, outputs: list[Output], output_names: list[str]) -> None:
         index = output_names.index("logits") if "logits" in output_names else 0
@@ -48,7 +48,7 @@ def _top_classes(output: Output, samples: int, labels: Labels, notes: list[str])
     is_rows = output.axis == 0 and len(values) == samples and sum(size > 1 for size in values.shape[1:]) == 1
     if not is_rows or values.dtype.kind != "f" or 0 in values.shape:
         if labels.is_typed:
-            raise UsageError(f"--labels needs one row of scores a sample, not an output of {shape_text(values.shape)}.")
+            raise UsageError(f"--labels needs one row of scores a sample, two or more, not {shape_text(values.shape)}.")
         return []
     rows = values.reshape(samples, -1).astype(np.float64)
     names = _fitting(labels, rows.shape[1], notes)

@@ -45,6 +45,11 @@ class BatchRunner:
         return [port.name for port in self._outputs]
 
     @property
+    def lists_findings(self) -> bool:
+        """As a detector does, whose one row is then no row of class scores."""
+        return self._counts or any(port.counted_axes for port in self._outputs)
+
+    @property
     def keeps_batch(self) -> tuple[bool, bool]:
         """Whether the graph takes any number of samples, and whether it gives as many."""
         return BATCH in self.ports[0].axes, BATCH in self._outputs[0].axes
