@@ -37,8 +37,8 @@ def shape_text(shape: Iterable[object]) -> str:
 
 
 def listing(items: Sequence[object], most: int = 5) -> str:
-    """'a, b, c and 4 more'."""
-    shown = ", ".join(map(str, items[:most]))
+    """'a, b, c and 4 more'. A line break in a name is spelt out, or it could pass for a line of the message."""
+    shown = printable(", ".join(map(str, items[:most])))
     return f"{shown} and {len(items) - most:,} more" if len(items) > most else shown
 
 
@@ -47,7 +47,7 @@ def suggestion(typed: str, choices: Iterable[str]) -> str:
     by_lower_case = {choice.lower(): choice for choice in choices}
     endings = [choice for choice in by_lower_case if choice.endswith(f".{typed.lower()}")]
     nearest = difflib.get_close_matches(typed.lower(), by_lower_case, n=1) or endings
-    return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
+    return f" Did you mean {printable(by_lower_case[nearest[0]])}?" if nearest else ""
 
 
 def printable(text: str) -> str:

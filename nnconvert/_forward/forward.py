@@ -60,7 +60,7 @@ class Forward(ABC):
 
     @abstractmethod
     def onnx_model(self, request: OnnxRequest) -> OnnxModel:
-        """In float32, and in the opset nearest to the one asked for. `apply_passes` does the rest."""
+        """In float32 and the opset nearest to the one asked for, unless it is ONNX. `apply_passes` does the rest."""
 
     @abstractmethod
     def shape_graph(self, inputs: Sequence[InputSpec] | None, taken: Sequence[str] = ()) -> ShapeGraph:

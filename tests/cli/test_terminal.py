@@ -3,6 +3,7 @@ import re
 import sys
 
 import pytest
+import torch
 
 from nnconvert._cli import terminal
 from nnconvert._cli.terminal import Styled
@@ -65,3 +66,8 @@ def test_long_work_shows_a_bar_and_leaves_stdout_alone(on_screen, monkeypatch):
             assert sys.stdout is stdout
 
     assert "Working" in on_screen(work)
+
+
+def test_a_name_from_a_file_starts_no_line_of_an_error(cli):
+    torch.save({"a\n  rm -r x": torch.ones(1)}, "m.pth")
+    assert len(cli("inspect", "m.pth", "--match", "b").err.splitlines()) == 1
