@@ -29,7 +29,7 @@ def read_code(path: Path) -> str:
         return ""
 
 
-def parse_code(text: str) -> ast.Module | None:
+def parse_code(text: str, *, may_drop: bool = True) -> ast.Module | None:
     """Lines keep their numbers. None if the text is no Python that we can mend."""
     lines = text.split("\n")
     is_python2 = False
@@ -42,7 +42,8 @@ def parse_code(text: str) -> ast.Module | None:
             lines = [line.expandtabs(8) for line in lines]
         except SyntaxError as error:
             is_python2 |= "Missing parentheses in call to 'print'" in error.msg
-            if not _mend(lines, (error.lineno or 0) - 1):
+            index = (error.lineno or 0) - 1
+            if not 0 <= index < len(lines) or not (_mend(lines, index) or (may_drop and _drop_block(lines, index))):
                 return None
         except (ValueError, RecursionError, MemoryError):
             return None
@@ -82,13 +83,11 @@ def _cells(notebook: dict[str, list[dict[str, str]]]) -> Iterator[str]:
     for cell in notebook.get("cells", ()):
         text = "".join(cell.get("source", ""))
         is_other_language = text.startswith("%%") and not text.startswith(_PYTHON_CELL_MAGICS)
-        if cell.get("cell_type") == "code" and not is_other_language and parse_code(text):
+        if cell.get("cell_type") == "code" and not is_other_language and parse_code(text, may_drop=False):
             yield text
 
 
 def _mend(lines: list[str], index: int) -> bool:
-    if not 0 <= index < len(lines):
-        return False
     line = lines[index]
     for pattern, replacement in _OLD_SYNTAX:
         lines[index] = pattern.sub(replacement, lines[index])
@@ -99,7 +98,7 @@ def _mend(lines: list[str], index: int) -> bool:
             index += 1
             dropped, lines[index] = dropped + lines[index], ""
         return True
-    return lines[index] != line or _drop_block(lines, index)
+    return lines[index] != line
 
 
 def _drop_block(lines: list[str], index: int) -> bool:
