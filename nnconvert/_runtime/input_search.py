@@ -309,10 +309,10 @@ def _shared_out(call: Call, guess: Guess, trial: _Trial, widths: Sequence[InputH
         for hint in widths
         if _meaning(names.get(n, "")) == _meaning(hint.inputs[0].name or "") and hint.inputs[0].shape[1] < total
     }
-    splits = {}  # the sizes of one must be stated, or of all but one
-    for sizes in product(*([size for at, size in stated if at == n] or [None] for n in joined)):
-        rest = total - sum(filter(None, sizes))
-        if sizes.count(None) == (rest != 0) and (
+    splits = {}  # all sizes must be stated, or all but one, which is 0 here
+    for sizes in product(*([size for at, size in stated if at == n] or [0] for n in joined)):
+        rest = total - sum(sizes)
+        if sizes.count(0) == (rest != 0) and (
             found := resized({n: s or rest for n, s in zip(joined, sizes, strict=True)})
         ):
             splits[sizes] = found._replace(
