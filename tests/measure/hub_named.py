@@ -99,7 +99,8 @@ def with_ours(repository, folder, out):
 
 
 def with_optimum(python, repository, folder, out):
-    done, facts = timed(python, "-m", "optimum.exporters.onnx", "-m", folder, "--task", TASKS[repository], out)
+    model = repository if repository.startswith("timm/") else folder  # it takes no timm folder
+    done, facts = timed(python, "-m", "optimum.exporters.onnx", "-m", model, "--task", TASKS[repository], out)
     return f"{facts}, {megabytes(out)}\n{done.stderr[-600:]}"
 
 
