@@ -1,7 +1,7 @@
 """Holds what onnxruntime computed against PyTorch, layer by layer."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 
 import numpy as np
@@ -80,20 +80,25 @@ def _wrong_steps(model: Call, inputs: Sequence[Array], found: Trace, tolerance: 
         forced = {name: nudged(arrays, step) for name, arrays in found.layers.items()}
         return trace(model, nudged(inputs, step), found.layers, forced)
 
+    @cache  # most models never need these
+    def moved() -> list[Trace]:
+        with RoundedSampling():
+            return [run(tolerance.step), run(-tolerance.step)]
+
     alone = run(0)
-    with RoundedSampling():
-        moved = [run(tolerance.step), run(-tolerance.step)]
     modules = dict(model.module.named_modules())
     for name, wanted in alone.layers.items():
         if has_nan(wanted):
             return
         module = modules[name if name in modules else name.partition("#")[0]]
         floor = tolerance.floor if not list(module.parameters()) else 0
-        nearby = [other.layers.get(name, wanted) for other in moved]
+        if not any(beyond(found.layers[name], wanted, [], tolerance.layer, floor)):
+            continue
+        nearby = [other.layers.get(name, wanted) for other in moved()]
         for _, gap in beyond(found.layers[name], wanted, nearby, tolerance.layer, floor):
             yield f"{f'layer {name}' if name else 'the model'} ({type(module).__name__}) {gap}"
-    if not has_nan(alone.outputs):
-        nearby = [other.outputs for other in moved]
+    if not has_nan(alone.outputs) and any(beyond(found.outputs, alone.outputs, [], tolerance.output, tolerance.floor)):
+        nearby = [other.outputs for other in moved()]
         for number, gap in beyond(found.outputs, alone.outputs, nearby, tolerance.output, tolerance.floor):
             yield f"output{number} {gap}"
 

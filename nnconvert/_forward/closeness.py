@@ -12,6 +12,7 @@ from nnconvert._wording import shape_text
 # Other roundings may move a result this many times further than the ones that were measured.
 _MARGIN = 10
 _SMALLEST_FILLER = 1e4
+_SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)  # below it few digits are left, and a runtime may give 0
 
 
 class Tolerance(NamedTuple):
@@ -87,7 +88,7 @@ def beyond(
     noises = [gaps(other, wanted) for other in nearby]
     for number, (gap, *noise) in enumerate(zip(gaps(found, wanted), *noises, strict=False)):
         measured = max((one.absolute for one in noise if not one.problem), default=0)
-        if gap.absolute > share * gap.scale + floor + _MARGIN * measured:
+        if gap.absolute > share * gap.scale + max(floor, _SMALLEST_NORMAL) + _MARGIN * measured:
             yield number, gap
 
 

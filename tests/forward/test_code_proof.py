@@ -11,7 +11,7 @@ from torch import nn
 
 from nnconvert._forward import torch_attempts
 from nnconvert._forward.against_torch import _wrong_shapes
-from nnconvert._forward.closeness import gap
+from nnconvert._forward.closeness import beyond, gap
 from nnconvert._runtime.call import Call, flatten
 from nnconvert._runtime.session import Session
 from nnconvert._runtime.timing import Timer, asks_for_gpu
@@ -286,6 +286,11 @@ def test_timing_redirects_only_code_that_asks_for_a_gpu_and_moves_plain_tensors(
     model.seen = torch.ones(4)
     Timer(Call(model), [x], torch.device("meta"), backward=False)
     assert model.seen.is_meta
+
+
+def test_subnormal_numbers_need_not_agree():
+    differ = [list(beyond([np.float32([0])], [np.float32([value])], [], 3e-5, 0)) != [] for value in (1e-44, 1e-30)]
+    assert differ == [False, True]
 
 
 def test_a_mask_value_does_not_hide_an_error():
