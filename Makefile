@@ -32,11 +32,11 @@ lint: install
 	$(BIN)/lint-imports
 
 bench: install
-	$(BIN)/python -m tests.measure.bench $(JOBS)
+	$(BIN)/python -m tests.benchmarks.bench $(JOBS)
 
 docs: install
-	$(BIN)/python -m tests.generate.command_reference
-	$(BIN)/python -m tests.generate.onnx_layers
+	$(BIN)/python -m tests.generators.command_reference
+	$(BIN)/python -m tests.generators.onnx_layers
 
 clean:
 	rm -rf $(VENV) build dist .*_cache

@@ -7,8 +7,8 @@ import pytest
 
 from nnconvert import _limits
 from nnconvert._cli.app import COMMANDS
-from tests.cases import FIXTURES
-from tests.generate import command_reference
+from tests.generators import command_reference
+from tests.support.cases import FIXTURES
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.cases import Case
+from tests.support.cases import Case
 
 HEAVY = {"torch", "numpy", "onnx", "onnxruntime", "rich", "pydantic"}
 WEIGHT_BYTES = 256 << 20

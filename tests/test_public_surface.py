@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import nnconvert
-from tests.generate.command_reference import commands
+from tests.generators.command_reference import commands
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 PUBLIC_ATTRIBUTES = {

@@ -12,8 +12,8 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from tests.cases import FIXTURES
-from tests.hub_models import Graph, gap, padded_text
+from tests.support.cases import FIXTURES
+from tests.support.hub_models import Graph, gap, padded_text
 
 PAGE = Path(__file__).parent.parent / "docs" / "recipes.md"
 SECTIONS = dict(part.split("\n", 1) for part in PAGE.read_text("utf-8").split("\n## ")[1:])

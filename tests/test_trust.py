@@ -15,7 +15,7 @@ from torch import nn
 import nnconvert
 from nnconvert._cli.options import CODE
 from nnconvert._runtime.trusted import load_trusted
-from tests.generate.command_reference import commands
+from tests.generators.command_reference import commands
 
 MARKER = Path("the-pickle-ran")
 NET = """

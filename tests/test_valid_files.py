@@ -21,7 +21,7 @@ import nnconvert
 from nnconvert import _limits
 from nnconvert._formats.parsing.layer_names import with_gradients
 from nnconvert._model import gather, source
-from tests.cases import FIXTURES
+from tests.support.cases import FIXTURES
 
 pytestmark = pytest.mark.usefixtures("cli")
 HUGE = {

@@ -4,7 +4,11 @@ from nnconvert._cli.terminal import Line, Styled, print_lines, table
 from nnconvert._forward.export import OnnxExport, OnnxPart
 from nnconvert._forward.onnx_model import axes_text
 from nnconvert._forward.proof import WORDINGS, Changes, Proof
+from nnconvert._model.names import without_numbers
+from nnconvert._weights.pairing.layers import grouped
 from nnconvert._wording import bytes_text, plural, shape_text
+
+_MOST_PORTS = 20
 
 
 def show(result: OnnxExport) -> None:
@@ -22,6 +26,9 @@ def _show_graph(result: OnnxExport | OnnxPart) -> None:
         ["wrote ", Styled(str(model), "bold"), f"{beside}: {bytes_text(result.bytes)}, opset {result.opset}", *guess]
     ]
     rows = [[f"  {value.name}", value.dtype, axes_text(value.shape)] for value in (*result.inputs, *result.outputs)]
+    if len(rows) > _MOST_PORTS:  # as with a cache, which has four for each layer
+        alike = grouped(rows, lambda row: (without_numbers(row[0]), *row[1:]))
+        rows = [[f"{name} ({len(own)}x)", *rest] if own[1:] else own[0] for (name, *rest), own in alike.items()]
     verdict = _verdict(result.proof) if result.proof else [Styled("not verified", "yellow")]
     changes = _changes(result.changes, result.bytes) if result.changes else []
     print_lines([*lines, *table(rows, "<<<"), *changes, *verdict])

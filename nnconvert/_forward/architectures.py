@@ -13,7 +13,7 @@ from nnconvert._model.old_names import current_names
 from nnconvert._model.tensor import Shape, Tensor
 from nnconvert._wording import args_flag
 
-# One Row a line, written by tests/generate/architecture_table.py.
+# One Row a line, written by tests/generators/architecture_table.py.
 TABLE = Path(__file__).with_name("architectures.jsonl")
 
 

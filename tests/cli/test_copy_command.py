@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import nnconvert
-from tests.cases import Case
+from tests.support.cases import Case
 
 
 @pytest.fixture

@@ -22,9 +22,9 @@ from nnconvert._model.dtype import INT64
 from nnconvert._model.inputs import parse_inputs
 from nnconvert._runtime.call import flatten
 from nnconvert._runtime.session import Session
-from tests.cases import Case
-from tests.generate.onnx_layers import PAGE, current_page
-from tests.random_models import random_model
+from tests.generators.onnx_layers import PAGE, current_page
+from tests.support.cases import Case
+from tests.support.random_models import random_model
 
 LENET = Case("torch7/lenet-tanh-logsoftmax")
 
@@ -258,4 +258,11 @@ def test_verification_on_a_gpu(export, dtype):
 
 
 def test_the_manual_lists_the_layers_of_today():
-    assert PAGE.read_text("utf-8") == current_page(), "run python -m tests.generate.onnx_layers"
+    assert PAGE.read_text("utf-8") == current_page(), "run python -m tests.generators.onnx_layers"
+
+
+def test_many_like_outputs_take_one_line(cli):
+    torch.save(nn.Sequential(nn.Linear(3, 2), *(nn.Tanh() for _ in range(24))), "model.pth")
+    names = ",".join(f"step.{n}" for n in range(25))
+    taken = [f"--take-output={n}" for n in range(25)]
+    assert "step.* (25x)" in cli("export", "model.pth", "--onnx", "--no-verify", *taken, "--output-names", names).out

@@ -15,7 +15,7 @@ from nnconvert._runtime import captured_graph
 from nnconvert._runtime.call import flatten
 from nnconvert._runtime.session import Session
 from nnconvert._runtime.spec import build_named
-from tests.cases import Case
+from tests.support.cases import Case
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SOURCE = """

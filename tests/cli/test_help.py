@@ -4,7 +4,7 @@ import pytest
 
 from nnconvert._cli.app import COMMANDS
 from nnconvert._cli.help_panels import panels_by_flag
-from tests.generate.command_reference import commands
+from tests.generators.command_reference import commands
 
 MOST_FLAGS_IN_A_PANEL = 14
 

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from nnconvert._cli import inspect_view, terminal
-from tests.cases import Case
+from tests.support.cases import Case
 
 OLD_MODEL = Case("pytorch/torch-1-4-code-custom").file
 

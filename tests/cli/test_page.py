@@ -16,7 +16,7 @@ from torch import nn
 
 from nnconvert import inspect
 from nnconvert._errors import OutputError
-from tests.cases import cases
+from tests.support.cases import cases
 
 HOSTILE = [
     "<script>window['attacked']=1</script>",

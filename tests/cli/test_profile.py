@@ -9,7 +9,7 @@ from torch import nn
 
 import nnconvert
 from nnconvert._runtime import timing
-from tests.cases import Case
+from tests.support.cases import Case
 
 RESIDUAL = """
 from torch import nn

@@ -9,7 +9,7 @@ from torch import nn
 
 import nnconvert
 from nnconvert._runtime.session import gpu_problem
-from tests.cases import Case
+from tests.support.cases import Case
 
 
 def saved(*layers):

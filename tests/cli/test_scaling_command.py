@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from tests.cases import Case
+from tests.support.cases import Case
 
 
 @pytest.fixture

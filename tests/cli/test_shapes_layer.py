@@ -6,7 +6,7 @@ import pytest
 
 from nnconvert._errors import UsageError
 from nnconvert._ops.window_shape import window_shape
-from tests.cases import FIXTURES
+from tests.support.cases import FIXTURES
 
 
 def report(cli, line):

@@ -7,8 +7,8 @@ from nnconvert._errors import UnreadableError, UsageError
 from nnconvert._formats.open import open_checkpoint
 from nnconvert._formats.parsing.wire import field_header
 from nnconvert._model.tensor import find_ties
-from tests.cases import Case, cases
-from tests.mutations import assert_survives_mutations
+from tests.support.cases import Case, cases
+from tests.support.mutations import assert_survives_mutations
 
 SPLIT = Case("bigdl/scale-set-on-container")
 JAVA_START = b"\xac\xed\x00\x05"

@@ -11,10 +11,10 @@ from nnconvert._errors import UnreadableError, UnsupportedError, UsageError
 from nnconvert._formats.open import open_checkpoint
 from nnconvert._frontends.lower import lower
 from nnconvert._model.arrays import to_array
-from tests.caffe_files import blob, field, saved_layer, write_net
-from tests.cases import Case, cases
-from tests.generate.caffe_layers import conv, layer, prototxt
-from tests.mutations import assert_survives_mutations
+from tests.generators.caffe_layers import conv, layer, prototxt
+from tests.support.caffe_files import blob, field, saved_layer, write_net
+from tests.support.cases import Case, cases
+from tests.support.mutations import assert_survives_mutations
 
 SYNTAX = Case("caffe/prototxt-syntax")
 SHAPE = (1, 1, 2, 2)

@@ -11,7 +11,7 @@ from nnconvert import _limits
 from nnconvert._errors import UnreadableError
 from nnconvert._formats.open import open_checkpoint
 from nnconvert._ops.export import export
-from tests.torch_files import records_of, write_zip
+from tests.support.torch_files import records_of, write_zip
 
 WEIGHTS = {"a": torch.arange(100_000, dtype=torch.int32), "b": torch.arange(100_000.0)}
 

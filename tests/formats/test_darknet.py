@@ -8,10 +8,10 @@ import pytest
 import nnconvert
 from nnconvert._errors import UnreadableError, UsageError
 from nnconvert._formats.open import open_checkpoint
-from tests.cases import Case, cases
-from tests.darknet_files import write_net
-from tests.generate.darknet_layers import cfg_text
-from tests.mutations import assert_survives_mutations
+from tests.generators.darknet_layers import cfg_text
+from tests.support.cases import Case, cases
+from tests.support.darknet_files import write_net
+from tests.support.mutations import assert_survives_mutations
 
 TINY = Case("darknet/yolov4-tiny-route-groups")
 CONV = "convolutional filters=2 activation=linear"  # 8 floats on 3 channels

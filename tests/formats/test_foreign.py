@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.cases import cases
+from tests.support.cases import cases
 
 
 @pytest.mark.parametrize(

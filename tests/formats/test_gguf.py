@@ -9,7 +9,7 @@ from nnconvert._errors import UnreadableError, UnsupportedError
 from nnconvert._formats.open import open_checkpoint
 from nnconvert._model.arrays import to_array
 from nnconvert._model.cast import dequantized
-from tests.mutations import assert_survives_mutations
+from tests.support.mutations import assert_survives_mutations
 
 MATRIX = np.arange(6, dtype="float32").reshape(2, 3)
 SIZED_KINDS = [kind for kind in gguf.GGML_QUANT_SIZES if kind.name != "Q8_1"]  # the package's size is out of date

@@ -13,12 +13,12 @@ import nnconvert
 from nnconvert import _limits
 from nnconvert._frontends.facts import stored_layouts
 from nnconvert._model.arrays import to_array
-from tests import loopback
-from tests.cases import FIXTURES, Case, cases
-from tests.keras_files import assert_gives, import_keras, predicted, saved
-from tests.keras_models import example, randomise
-from tests.mutations import assert_survives_mutations
-from tests.torch_files import write_zip
+from tests.support import loopback
+from tests.support.cases import FIXTURES, Case, cases
+from tests.support.keras_files import assert_gives, import_keras, predicted, saved
+from tests.support.keras_models import example, randomise
+from tests.support.mutations import assert_survives_mutations
+from tests.support.torch_files import write_zip
 
 keras = import_keras()
 layers = keras.layers

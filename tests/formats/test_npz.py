@@ -9,8 +9,8 @@ import nnconvert
 from nnconvert._errors import UnreadableError
 from nnconvert._formats.detect import read_contents
 from nnconvert._model.arrays import to_array
-from tests.mutations import assert_survives_mutations
-from tests.torch_files import write_zip
+from tests.support.mutations import assert_survives_mutations
+from tests.support.torch_files import write_zip
 
 GRID = np.arange(24).reshape(2, 3, 4)
 ARRAYS = {

@@ -10,7 +10,7 @@ from nnconvert._model.arrays import to_array
 from nnconvert._model.source import Source
 from nnconvert._model.storage import FileStorage
 from nnconvert._model.tensor import find_ties
-from tests.mutations import assert_survives_mutations
+from tests.support.mutations import assert_survives_mutations
 
 NUMERIC_TYPES = [number for number in range(1, 27) if number != TensorProto.STRING]
 

@@ -15,9 +15,9 @@ from torch import nn
 from nnconvert._errors import NnconvertError, UnreadableError
 from nnconvert._formats.detect import read_contents
 from nnconvert._formats.open import open_checkpoint
-from tests.cases import Case
-from tests.mutations import assert_survives_mutations
-from tests.torch_files import assert_same_state, assert_same_tensor, records_of, unzipped, write_zip
+from tests.support.cases import Case
+from tests.support.mutations import assert_survives_mutations
+from tests.support.torch_files import assert_same_state, assert_same_tensor, records_of, unzipped, write_zip
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 LAYERS = ["Sequential", "Linear", "ReLU", "Sequential", "BatchNorm1d", "Linear"]

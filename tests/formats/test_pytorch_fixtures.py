@@ -5,8 +5,8 @@ import pytest
 from nnconvert._errors import UnreadableError
 from nnconvert._formats.detect import read_contents
 from nnconvert._formats.open import open_checkpoint
-from tests.cases import Case, cases
-from tests.mutations import assert_survives_mutations
+from tests.support.cases import Case, cases
+from tests.support.mutations import assert_survives_mutations
 
 
 @pytest.mark.parametrize("case", cases("pytorch/*") + cases("odd/*"))

@@ -8,8 +8,8 @@ from nnconvert import _limits
 from nnconvert._errors import UnreadableError
 from nnconvert._formats.open import open_checkpoint
 from nnconvert._model.record import Record
-from tests.mutations import assert_survives_mutations
-from tests.torch_files import assert_same_state, assert_same_tensor, saved, unzipped
+from tests.support.mutations import assert_survives_mutations
+from tests.support.torch_files import assert_same_state, assert_same_tensor, saved, unzipped
 
 
 class Custom(nn.Module):

@@ -16,8 +16,8 @@ from nnconvert._model.dtype import DTYPES
 from nnconvert._model.source import CHUNK_BYTES
 from nnconvert._model.storage import FileStorage
 from nnconvert._model.tensor import Tensor, find_ties
-from tests.mutations import assert_survives_mutations
-from tests.torch_files import assert_same_state, assert_same_tensor, records_of, saved, write_zip
+from tests.support.mutations import assert_survives_mutations
+from tests.support.torch_files import assert_same_state, assert_same_tensor, records_of, saved, write_zip
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 PLAIN_DTYPES = [getattr(torch, dtype.name) for dtype in DTYPES if dtype.kind not in ("quantized", "packed")]

@@ -17,8 +17,8 @@ from safetensors.numpy import load_file, save
 import nnconvert
 from nnconvert._formats.remote import client, open_address, ranges
 from nnconvert._model.address import as_path
-from tests.cases import FIXTURES
-from tests.loopback import Reply, ranged, running
+from tests.support.cases import FIXTURES
+from tests.support.loopback import Reply, ranged, running
 
 WEIGHTS = {f"layers.{n}.weight": np.random.default_rng(n).random((64, 128), "float32") for n in range(300)}
 FILE = save(WEIGHTS)

@@ -10,7 +10,7 @@ from huggingface_hub import constants
 from safetensors.numpy import load_file, save
 
 import nnconvert
-from tests.loopback import Hub, Reply, running
+from tests.support.loopback import Hub, Reply, running
 
 
 def repository(value):

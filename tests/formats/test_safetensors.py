@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 
 from nnconvert._errors import UnreadableError
 from nnconvert._formats.open import open_checkpoint
-from tests.mutations import assert_survives_mutations
+from tests.support.mutations import assert_survives_mutations
 
 STATE = {"a.weight": torch.arange(6.0).reshape(2, 3), "b.weight": torch.ones(4).half(), "steps": torch.tensor(7)}
 

@@ -7,7 +7,7 @@ from nnconvert._errors import NnconvertError, UsageError
 from nnconvert._formats import detect
 from nnconvert._formats.table import COMPANIONS, FORMATS, Format
 from nnconvert._model.source import Source
-from tests.cases import FIXTURES
+from tests.support.cases import FIXTURES
 
 
 def matching(path, sign):

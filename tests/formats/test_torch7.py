@@ -13,9 +13,9 @@ from nnconvert._model.module import Module, Step
 from nnconvert._model.record import Record
 from nnconvert._model.source import Source
 from nnconvert._model.storage import FileStorage
-from tests.cases import Case, cases
-from tests.mutations import assert_survives_mutations
-from tests.torch7_files import Function, Instance, Storage, Table, View, graph, layer, node, save
+from tests.support.cases import Case, cases
+from tests.support.mutations import assert_survives_mutations
+from tests.support.torch7_files import Function, Instance, Storage, Table, View, graph, layer, node, save
 
 DTYPES = ["uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"]
 SPELLINGS = {"binary": {}, "ascii": {"text": True}, "four-byte-longs": {"long_bytes": 4}}

@@ -17,7 +17,7 @@ from nnconvert._errors import UnreadableError
 from nnconvert._formats.detect import read_contents
 from nnconvert._formats.open import open_checkpoint
 from nnconvert._model.record import GlobalName
-from tests.torch_files import write_zip
+from tests.support.torch_files import write_zip
 
 START = b"\x80\x04"
 DEEP_TUPLE = b")" + b"\x85" * 200_000

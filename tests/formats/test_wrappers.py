@@ -13,7 +13,7 @@ from safetensors.torch import save
 from nnconvert import _limits
 from nnconvert._errors import NnconvertError, UnreadableError
 from nnconvert._formats.open import open_checkpoint
-from tests.mutations import assert_survives_mutations
+from tests.support.mutations import assert_survives_mutations
 
 WEIGHT = torch.arange(6.0)
 

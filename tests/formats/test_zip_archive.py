@@ -11,7 +11,7 @@ from nnconvert._errors import UnreadableError
 from nnconvert._formats.parsing import deflate
 from nnconvert._formats.parsing.zip_archive import read_zip
 from nnconvert._model.source import CHUNK_BYTES, Source
-from tests.torch_files import write_zip
+from tests.support.torch_files import write_zip
 
 METHODS = [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED]
 FLAGS, METHOD, CRC, SIZE, OFFSET = 8, 10, 16, 24, 42  # places in a central record

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import nnconvert
-from tests.hub_models import Graph, gap, greedy_through_cache, padded_text
+from tests.support.hub_models import Graph, gap, greedy_through_cache, padded_text
 
 SMALL = {"vocab_size": 99, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 12}
 SMALL["initializer_range"] = 0.5  # so that the mask and the positions matter

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.onnx_files import assert_same, changed, normal, run_onnx, save_onnx
+from tests.support.onnx_files import assert_same, changed, normal, run_onnx, save_onnx
 
 
 def guessed(cli):

@@ -5,8 +5,8 @@ import shlex
 import numpy as np
 import pytest
 
-from tests import caffe_files, darknet_files
-from tests.generate.caffe_layers import layer
+from tests.generators.caffe_layers import layer
+from tests.support import caffe_files, darknet_files
 
 
 def caffe_net(folder):

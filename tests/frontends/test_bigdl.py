@@ -14,9 +14,9 @@ from nnconvert._frontends.input_shape import lower_with_guess
 from nnconvert._frontends.lower import lower
 from nnconvert._layers.errors import NeedsCodeError
 from nnconvert._model.module import Module, Step
-from tests.cases import Case, cases
-from tests.lowering import assert_close, runner
-from tests.mutations import mutate
+from tests.support.cases import Case, cases
+from tests.support.lowering import assert_close, runner
+from tests.support.mutations import mutate
 
 EXPORTED = [case for case in cases("bigdl*/*") if not case.values[0].facts.get("may_refuse")]
 # They reshape or select across the batch.

@@ -14,10 +14,10 @@ from nnconvert._formats.open import open_checkpoint
 from nnconvert._frontends.caffe import CLASS_NAMES
 from nnconvert._frontends.input_shape import lower_with_guess
 from nnconvert._frontends.lower import lower
-from tests.caffe_files import field, saved_layer, write_net
-from tests.cases import Case, cases
-from tests.generate.caffe_layers import conv, layer, pool
-from tests.lowering import assert_close, exported_in_float16, runner
+from tests.generators.caffe_layers import conv, layer, pool
+from tests.support.caffe_files import field, saved_layer, write_net
+from tests.support.cases import Case, cases
+from tests.support.lowering import assert_close, exported_in_float16, runner
 
 RECORDED = cases("caffe*/*")
 X = np.random.default_rng(0).standard_normal((2, 2, 5, 4), np.float32)

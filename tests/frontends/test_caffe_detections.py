@@ -7,10 +7,10 @@ import nnconvert
 from nnconvert._errors import UnsupportedError, UsageError
 from nnconvert._formats.open import open_checkpoint
 from nnconvert._frontends.lower import lower
-from tests.caffe_files import write_net
-from tests.cases import Case
-from tests.generate.caffe_layers import layer
-from tests.lowering import assert_close, runner
+from tests.generators.caffe_layers import layer
+from tests.support.caffe_files import write_net
+from tests.support.cases import Case
+from tests.support.lowering import assert_close, runner
 
 CLASSES = 3
 

@@ -13,9 +13,9 @@ from nnconvert._formats.open import open_checkpoint
 from nnconvert._frontends.darknet import CLASS_NAMES
 from nnconvert._frontends.input_shape import lower_with_guess
 from nnconvert._frontends.lower import lower
-from tests.cases import Case, cases
-from tests.darknet_files import write_net
-from tests.lowering import assert_close, runner
+from tests.support.cases import Case, cases
+from tests.support.darknet_files import write_net
+from tests.support.lowering import assert_close, runner
 
 RECORDED = cases("darknet*/*")
 HEAD = "convolutional filters=6 activation=linear"  # 24 floats

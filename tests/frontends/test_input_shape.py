@@ -8,7 +8,7 @@ from nnconvert._errors import UsageError
 from nnconvert._formats.open import open_checkpoint
 from nnconvert._frontends.input_shape import lower_with_guess
 from nnconvert._ops.shapes import shapes
-from tests.cases import Case
+from tests.support.cases import Case
 
 
 @pytest.fixture

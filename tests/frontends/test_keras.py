@@ -11,10 +11,10 @@ import pytest
 import nnconvert
 from nnconvert._formats.open import open_checkpoint
 from nnconvert._frontends.lower import lower
-from tests.cases import Case, cases
-from tests.keras_files import assert_gives, assert_survives_config_mutations, import_keras, predicted, saved
-from tests.keras_models import MODELS, example, randomise
-from tests.lowering import assert_close, runner
+from tests.support.cases import Case, cases
+from tests.support.keras_files import assert_gives, assert_survives_config_mutations, import_keras, predicted, saved
+from tests.support.keras_models import MODELS, example, randomise
+from tests.support.lowering import assert_close, runner
 
 keras = import_keras()
 layers = keras.layers

@@ -14,9 +14,9 @@ from nnconvert._formats.write.onnx import IR_VERSIONS
 from nnconvert._frontends.lower import lower, supported_layers
 from nnconvert._frontends.pytorch.classes import SEQUENTIALS
 from nnconvert._model.dtype import FLOAT32, INT64
-from tests.cases import cases
-from tests.lowering import assert_close, assert_matches_torch, exported_in_float16, lowered, runner
-from tests.random_models import flat, forward, random_model, randomize
+from tests.support.cases import cases
+from tests.support.lowering import assert_close, assert_matches_torch, exported_in_float16, lowered, runner
+from tests.support.random_models import flat, forward, random_model, randomize
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 IMAGE = (2, 4, 7, 9)

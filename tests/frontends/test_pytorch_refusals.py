@@ -17,8 +17,8 @@ from nnconvert._layers.errors import NeedsCodeError, ShapeError, Wanted
 from nnconvert._model.dtype import FLOAT32
 from nnconvert._model.record import GlobalName, Record
 from nnconvert._model.tensor import Tensor
-from tests.lowering import lowered
-from tests.random_models import random_model
+from tests.support.lowering import lowered
+from tests.support.random_models import random_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -10,9 +10,9 @@ from nnconvert._formats.open import open_checkpoint
 from nnconvert._frontends.input_shape import lower_with_guess
 from nnconvert._frontends.lower import exportable_parts, lower
 from nnconvert._layers.errors import NeedsCodeError
-from tests.cases import Case, cases
-from tests.mutations import mutate
-from tests.torch7_files import assert_close, exported
+from tests.support.cases import Case, cases
+from tests.support.mutations import mutate
+from tests.support.torch7_files import assert_close, exported
 
 RUNNABLE = [case for case in cases("torch7/*", having="io") if not case.values[0].facts.get("needs_code")]
 # Their softmax runs along the batch.

@@ -8,7 +8,7 @@ from nnconvert._errors import UnsupportedError, UsageError
 from nnconvert._formats.open import open_checkpoint
 from nnconvert._frontends.torch7 import CLASS_NAMES
 from tests.frontends.test_torch7 import RUNNABLE
-from tests.torch7_files import Function, Instance, assert_close, exported, graph, layer, node, save
+from tests.support.torch7_files import Function, Instance, assert_close, exported, graph, layer, node, save
 
 SEED = torch.Generator().manual_seed(0)
 

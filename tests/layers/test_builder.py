@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from nnconvert._layers import arithmetic, layout
-from tests.lowering import assert_close, built, runner
+from tests.support.lowering import assert_close, built, runner
 
 
 def test_a_free_size_cannot_be_used_as_a_number():

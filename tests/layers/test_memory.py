@@ -8,7 +8,7 @@ import pytest
 from nnconvert._errors import UnsupportedError
 from nnconvert._layers import arithmetic, layout
 from nnconvert._layers.memory import Memory
-from tests.lowering import assert_close, built, runner
+from tests.support.lowering import assert_close, built, runner
 
 
 @pytest.mark.parametrize("seed", range(30))

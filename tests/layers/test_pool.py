@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from nnconvert._layers import pool
 from nnconvert._layers.window import Axis, Slide, place
-from tests.lowering import assert_close, built, runner
+from tests.support.lowering import assert_close, built, runner
 
 LOWEST = np.finfo(np.float32).min
 

@@ -20,10 +20,10 @@ from nnconvert._model.arrays import to_array
 from nnconvert._ops.copy import copy
 from nnconvert._ops.copy.report import CopyRefusedError
 from nnconvert._ops.diff import diff
-from tests import torch7_files
-from tests.cases import Case
-from tests.copying import assert_equal, saved
-from tests.torch_files import records_of, write_zip
+from tests.support import torch7_files
+from tests.support.cases import Case
+from tests.support.copying import assert_equal, saved
+from tests.support.torch_files import records_of, write_zip
 
 pytestmark = pytest.mark.usefixtures("cli")  # for its scratch folder
 

@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 import nnconvert
-from tests.caffe_files import write_net
-from tests.cases import Case
-from tests.generate.caffe_layers import layer
-from tests.lowering import assert_close
+from tests.generators.caffe_layers import layer
+from tests.support.caffe_files import write_net
+from tests.support.cases import Case
+from tests.support.lowering import assert_close
 
 
 def copied(source, model, folder):

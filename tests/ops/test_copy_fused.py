@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from nnconvert import CopyRefusedError, UsageError, copy
-from tests.copying import assert_equal, saved
+from tests.support.copying import assert_equal, saved
 
 pytestmark = pytest.mark.usefixtures("cli")  # for its scratch folder
 

@@ -11,8 +11,8 @@ from nnconvert._model.checkpoint import Checkpoint, Contents
 from nnconvert._model.module import Module
 from nnconvert._ops.copy import copy
 from nnconvert._ops.copy.report import CopyRefusedError
-from tests.cases import Case
-from tests.copying import assert_equal, saved
+from tests.support.cases import Case
+from tests.support.copying import assert_equal, saved
 
 pytestmark = pytest.mark.usefixtures("cli")  # for its scratch folder
 

@@ -11,7 +11,7 @@ from torch import nn
 from nnconvert._errors import NnconvertError
 from nnconvert._ops.copy import copy
 from nnconvert._ops.export import export
-from tests.copying import saved
+from tests.support.copying import saved
 
 pytestmark = pytest.mark.usefixtures("cli")  # for its scratch folder
 

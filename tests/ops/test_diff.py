@@ -13,7 +13,7 @@ from nnconvert._errors import UnreadableError
 from nnconvert._ops.copy import copy
 from nnconvert._ops.diff import diff
 from nnconvert._ops.export import export
-from tests.cases import Case
+from tests.support.cases import Case
 
 NAN, INF = math.nan, math.inf
 

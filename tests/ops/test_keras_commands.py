@@ -9,10 +9,10 @@ from PIL import Image
 from torch import nn
 
 import nnconvert
-from tests.cases import Case
-from tests.keras_files import import_keras, predicted, saved
-from tests.keras_models import example, randomise
-from tests.lowering import assert_close
+from tests.support.cases import Case
+from tests.support.keras_files import import_keras, predicted, saved
+from tests.support.keras_models import example, randomise
+from tests.support.lowering import assert_close
 
 keras = import_keras()
 layers = keras.layers

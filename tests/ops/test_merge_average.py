@@ -14,7 +14,7 @@ from torch import nn
 
 import nnconvert
 from nnconvert import UnreadableError
-from tests.copying import assert_equal, saved
+from tests.support.copying import assert_equal, saved
 
 pytestmark = pytest.mark.usefixtures("cli")  # for its scratch folder
 

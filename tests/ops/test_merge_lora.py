@@ -14,7 +14,7 @@ from torch import nn
 
 import nnconvert
 from nnconvert import NnconvertError
-from tests.copying import saved
+from tests.support.copying import saved
 
 pytestmark = [pytest.mark.usefixtures("cli"), pytest.mark.filterwarnings("ignore::UserWarning")]
 

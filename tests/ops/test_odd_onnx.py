@@ -6,7 +6,7 @@ import pytest
 
 import nnconvert
 from nnconvert._formats import safetensors
-from tests.onnx_files import normal, run_onnx, save_onnx
+from tests.support.onnx_files import normal, run_onnx, save_onnx
 
 pytestmark = pytest.mark.usefixtures("cli")  # for its empty folder
 

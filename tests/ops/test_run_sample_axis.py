@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nnconvert
-from tests.onnx_files import normal, save_onnx
+from tests.support.onnx_files import normal, save_onnx
 
 pytestmark = pytest.mark.usefixtures("cli")
 

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from nnconvert._errors import UsageError
 from nnconvert._ops.shapes import shapes
-from tests.cases import Case
+from tests.support.cases import Case
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import nnconvert
-from tests.cases import Case
+from tests.support.cases import Case
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from nnconvert._runtime import session, torch_device
-from tests.onnx_files import normal, save_onnx
+from tests.support.onnx_files import normal, save_onnx
 
 CUDA = "CUDAExecutionProvider"
 REASON = "CUDA failure 35: CUDA driver version is insufficient for CUDA runtime version"

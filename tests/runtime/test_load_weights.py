@@ -7,7 +7,7 @@ from nnconvert._formats.open import open_checkpoint
 from nnconvert._model.arrays import from_array
 from nnconvert._runtime.load_weights import differences, load_weights
 from nnconvert._runtime.spec import build_named
-from tests.cases import Case
+from tests.support.cases import Case
 
 
 def net(width=3):

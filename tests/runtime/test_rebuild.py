@@ -9,7 +9,7 @@ from nnconvert._formats.open import open_checkpoint
 from nnconvert._runtime.call import flatten
 from nnconvert._runtime.rebuild import rebuild
 from nnconvert._runtime.tensors import TensorLoader, to_torch
-from tests.cases import cases
+from tests.support.cases import cases
 
 
 class Linear(nn.Linear):
