@@ -56,10 +56,10 @@ def _side_by_side(
         trace(model, inputs, (), {})  # if PyTorch fails too, the export is not at fault
         raise
 
-    def kept(name: str, arrays: list[Array]) -> list[Array]:
-        return found.layers[name] if worst(found.layers[name], arrays).relative <= tolerance.layer else arrays
+    def agreeing(name: str, arrays: list[Array]) -> list[Array] | None:
+        return found.layers[name] if worst(found.layers[name], arrays).relative <= tolerance.layer else None
 
-    return trace(model, inputs, found.layers, {}, kept), found
+    return trace(model, inputs, found.layers, {}, agreeing), found
 
 
 def _wrong_shapes(found: Trace, wanted: Trace) -> Iterator[str]:

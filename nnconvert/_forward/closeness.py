@@ -12,6 +12,7 @@ from nnconvert._wording import shape_text
 # Other roundings may move a result this many times further than the ones that were measured.
 _MARGIN = 10
 _SMALLEST_FILLER = 1e4
+_BLOCK_VALUES = 1 << 16  # whose difference stays in the processor's cache
 _SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)  # below it few digits are left, and a runtime may give 0
 
 
@@ -68,7 +69,7 @@ def gap(found: Array, wanted: Array) -> Gap:
         return Gap(math.inf, 1.0, f"has the shape {shape_text(found.shape)} in place of {shape_text(wanted.shape)}")
     found, wanted = (x.astype(np.promote_types(x.dtype, np.float32), copy=False) for x in (found, wanted))
     with np.errstate(invalid="ignore", over="ignore"):
-        absolute = _largest(found - wanted)
+        absolute = _largest_difference(found, wanted)
     if math.isfinite(absolute):
         scale = _largest(wanted)
         if scale >= _SMALLEST_FILLER:  # a mask's -1e9 would make any error look small
@@ -103,6 +104,14 @@ def nudged(arrays: Sequence[Array], step: float) -> list[Array]:
 
 def has_nan(arrays: Sequence[Array]) -> bool:
     return any(array.dtype.kind == "f" and math.isnan(array.max(initial=0)) for array in arrays)
+
+
+def _largest_difference(found: Array, wanted: Array) -> float:
+    if found.size <= _BLOCK_VALUES:
+        return _largest(found - wanted)
+    ours, theirs = found.reshape(-1), wanted.reshape(-1)
+    blocks = (slice(start, start + _BLOCK_VALUES) for start in range(0, ours.size, _BLOCK_VALUES))
+    return _largest(np.array([_largest(ours[block] - theirs[block]) for block in blocks]))
 
 
 def _largest(values: Array) -> float:

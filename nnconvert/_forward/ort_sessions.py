@@ -75,7 +75,7 @@ class OrtSessions:
             if self._is_large:
                 self._open.clear()
             path = self._probe if with_layers else self._mapping if self._is_large else self._path
-            self._open[with_layers] = Session(path, self._wanted_device, optimise=not with_layers, prepack=False)
+            self._open[with_layers] = Session(path, self._wanted_device, optimise=not with_layers, for_few_runs=True)
         return self._open[with_layers]
 
     @cached_property

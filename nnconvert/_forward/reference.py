@@ -73,7 +73,7 @@ def compare_with_reference(model: OnnxModel, path: Path, reference: ReferenceRun
         count = plural(len(model.outputs), "output")
         raise UsageError(f"the model has {count}, and the reference gives {len(reference.outputs)}.")
     inputs = [x.astype(numpy_dtype(port.dtype)) for port, x in zip(model.inputs, reference.inputs, strict=True)]
-    outputs = Session(path, proof.device, prepack=False).run(inputs)
+    outputs = Session(path, proof.device, for_few_runs=True).run(inputs)
     found = gaps(in_order_of(reference.outputs, outputs, model.outputs), reference.outputs)
     for port, gap in zip(model.outputs, found, strict=True):
         if gap.relative > reference.tolerance:

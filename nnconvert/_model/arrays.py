@@ -1,6 +1,7 @@
 """Tensors as numpy arrays and back. Importing this costs numpy, so light commands must not."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from nnconvert._model.tensor import Shape, Tensor
 Array = NDArray[Any]
 
 
+@cache
 def numpy_dtype(dtype: DType) -> np.dtype[Any]:
     """For a quantized type, that of the stored integers."""
     if dtype.kind == "packed":

@@ -12,6 +12,7 @@ from nnconvert._model.tensor import Quantization, Tensor
 # float8_e4m3fn has no infinity. Past its range torch saturates, where ml_dtypes gives NaN.
 _E4M3_LARGEST = 448.0
 _E4M3_ROUNDS_DOWN_UNTIL = 464.0
+_FLOAT16_LARGEST = 65504.0
 
 
 def cast(tensor: Tensor, dtype: DType, on_overflow: Callable[[int], object] | None = None) -> Tensor:
@@ -62,9 +63,11 @@ def _dequantize(tensor: Tensor, quantization: Quantization) -> Iterator[Array]:
 
 
 def _overflows(values: Array, result: Array, dtype: DType) -> int:
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", over="ignore"):
         if values.dtype.kind != "f" or values.itemsize < 4:
             values = values.astype(np.float32)
+        if dtype.itemsize > 1 and np.dot(values, values) < _FLOAT16_LARGEST**2:  # one pass, where the next takes two
+            return 0
         if values.min() >= -_E4M3_LARGEST and values.max() <= _E4M3_LARGEST:  # fits every type that we cast to
             return 0
         lost = np.abs(values) > _E4M3_ROUNDS_DOWN_UNTIL if dtype == FLOAT8_E4M3 else ~np.isfinite(result)

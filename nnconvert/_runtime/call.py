@@ -136,9 +136,13 @@ def to_input(array: Array) -> torch.Tensor:
 
 
 def to_array(tensor: torch.Tensor) -> Array:
+    return as_array(tensor).copy()  # the next layer may work in place
+
+
+def as_array(tensor: torch.Tensor) -> Array:
     if tensor.dtype == torch.bfloat16:
         raise UnsupportedError("the model's code casts to bfloat16, and an export is made in float32. Drop that cast.")
-    return tensor.detach().numpy().copy()  # the next layer may work in place
+    return tensor.detach().numpy()
 
 
 def _tensors(value: Any) -> Iterator[tuple[tuple[str | int, ...], torch.Tensor]]:

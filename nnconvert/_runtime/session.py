@@ -39,10 +39,10 @@ class Session:
         device: str = "cpu",
         *,
         optimise: bool = True,
-        prepack: bool = True,
+        for_few_runs: bool = False,
         profile_prefix: Path | None = None,
     ) -> None:
-        """Without `optimise` no nodes are fused; without `prepack` it loads faster and runs a little slower.
+        """Without `optimise` no nodes are fused; `for_few_runs` it loads sooner, holds less and runs a little slower.
 
         With `profile_prefix`, `end_profiling` gives the path of a trace.
         """
@@ -51,7 +51,9 @@ class Session:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        options.add_session_config_entry("session.disable_prepacking", str(int(not prepack)))
+        options.add_session_config_entry("session.intra_op.allow_spinning", str(int(not for_few_runs)))
+        options.add_session_config_entry("session.disable_prepacking", str(int(for_few_runs)))
+        options.enable_cpu_mem_arena = not for_few_runs
         if not optimise:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         if profile_prefix:

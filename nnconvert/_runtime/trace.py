@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from nnconvert._model.arrays import Array
-from nnconvert._runtime.call import Call, flatten, to_array, to_input, watching
+from nnconvert._runtime.call import Call, as_array, flatten, to_array, to_input, watching
 from nnconvert._runtime.foreign_code import guarded
 
 _ROUNDING = 2.0**-25  # the usual error of a float32, as a share of its value
@@ -25,19 +25,24 @@ def trace(
     inputs: Sequence[Array],
     names: Collection[str],
     forced: Mapping[str, Sequence[Array]],
-    kept: Callable[[str, list[Array]], list[Array]] = lambda _, arrays: arrays,
+    stand_in: Callable[[str, list[Array]], list[Array] | None] = lambda *_: None,
 ) -> Trace:
-    """Records the layers in `names`, on a copy that has never run. One in `forced` passes on those values instead."""
+    """Records the layers in `names`, on a copy that has never run. One in `forced` passes on those values instead.
+
+    `stand_in` sees each layer's values, and may give others to be recorded, which spares a copy.
+    """
     layers: dict[str, list[Array]] = {}
 
     def record(name: str, output: Any) -> Any:
         if name not in names:
             return output
-        layers[name] = kept(name, [to_array(tensor) for tensor in flatten(output)])
+        tensors = flatten(output)
+        others = stand_in(name, list(map(as_array, tensors)))
+        layers[name] = list(map(to_array, tensors)) if others is None else others
         if name not in forced:
             return output
-        others = iter(forced[name])
-        return tree_map_only(torch.Tensor, lambda own: torch.tensor(next(others)).to(own.dtype), output)
+        given = iter(forced[name])
+        return tree_map_only(torch.Tensor, lambda own: torch.tensor(next(given)).to(own.dtype), output)
 
     call, modules = call.fresh(), {name.partition("#")[0] for name in names} | set(names)
     with guarded("running the model in PyTorch"), torch.no_grad(), watching(call.module, modules, record):

@@ -78,7 +78,7 @@ def compare_with_original(
     tolerance = HALF if is_half else SINGLE
     try:
         with temporary_file(original) as original_path:
-            sessions = Session(original_path, device, prepack=False), Session(path, device, prepack=False)
+            sessions = Session(original_path, device, for_few_runs=True), Session(path, device, for_few_runs=True)
             trials, doubt = _trials(changed, sessions[0], tolerance)
             on_samples = _differences(changed, sessions, samples(original), tolerance) if samples else None
             is_calibrated = on_samples and "int8" in changed.passes  # its ranges fit the samples, and not noise

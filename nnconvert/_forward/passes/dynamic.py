@@ -183,7 +183,7 @@ def _with_only(model: OnnxModel, wanted: Places) -> OnnxModel:
 def _run(model: OnnxModel, trials: Sequence[Sequence[Array]], problem: str) -> list[list[Array]]:
     try:
         with temporary_file(model) as path:
-            session = Session(path, prepack=False)
+            session = Session(path, for_few_runs=True)
             return [session.run(inputs) for inputs in trials]
     except UnsupportedError as error:
         raise UnsupportedError(f"{problem}: {error.args[0]}") from error

@@ -84,7 +84,7 @@ def _peaks(model: OnnxModel, editor: Editor, samples: Iterable[Sequence[Array]])
             file.write(
                 expose(name for node in editor.graph.node for name in node.output if name and name not in outputs)
             )
-        session = Session(path, optimise=False, prepack=False)
+        session = Session(path, optimise=False, for_few_runs=True)
         floats = [value.name for value in session.outputs if value.type == "tensor(float)"]
         for inputs in samples:
             given = zip((port.name for port in model.inputs), inputs, strict=True)
