@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from nnconvert._errors import UnsupportedError
 from nnconvert._runtime.call import Call, flatten, watching
+from nnconvert._runtime.detector_resize import exact_resizing
 from nnconvert._runtime.dynamic_axes import Place
 from nnconvert._runtime.foreign_code import guarded
 from nnconvert._runtime.quiet import quiet
@@ -142,7 +143,7 @@ def traced(
 ) -> onnx_ir.Model:
     names = [f"input{position}" for position in range(len(inputs))]
     axes = {name: {axis: f"{name}_{axis}" for n, axis in free if n == at} for at, name in enumerate(names)}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, exact_resizing():
         path = str(Path(folder, "model.onnx"))
         torch.onnx.export(
             module, tuple(inputs), path, input_names=names, dynamic_axes=axes, opset_version=opset, dynamo=False
