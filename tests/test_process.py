@@ -1,5 +1,6 @@
 """Promises that only a whole process can show: what is imported, peak memory, signals, a full disk, pipes."""
 
+import gzip
 import os
 import signal
 import subprocess
@@ -18,7 +19,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc, signa
 
 def run(folder, *arguments, before="", after=""):
     """Runs the program between two scripts."""
-    script = f"import sys\n{before}\nfrom nnconvert._cli.app import main\ntry:\n main()\nfinally:\n {after or 'pass'}"
+    script = f"import sys\n{before}\nfrom nnconvert.__main__ import main\ntry:\n main()\nfinally:\n {after or 'pass'}"
     return subprocess.run(
         [sys.executable, "-c", script, *map(str, arguments)], cwd=folder, capture_output=True, text=True
     )
@@ -122,3 +123,30 @@ def test_a_piped_input_is_called_a_pipe(small):
     command = [sys.executable, "-m", "nnconvert", "run", "model.pth", "/dev/stdin"]
     done = subprocess.run(command, cwd=small, input="1 2", capture_output=True, text=True)
     assert (done.returncode, "is a pipe" in done.stderr) == (2, True)
+
+
+def test_an_unpacked_copy_is_removed_at_the_exit(small, monkeypatch):
+    (small / "model.pth.gz").write_bytes(gzip.compress((small / "model.pth").read_bytes()))
+    (small / "temporary").mkdir()
+    monkeypatch.setenv("TMPDIR", str(small / "temporary"))
+    done = run(small, "inspect", "model.pth.gz", after="import os; print(len(os.listdir('temporary')), end=' there')")
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "1 there")
+    assert not list((small / "temporary").iterdir())
+
+
+def test_a_file_that_the_users_code_left_open_is_flushed(small):
+    (small / "net.py").write_text(
+        "import sys, torch\n"
+        "def make():\n"
+        "    sys.log = open('log.txt', 'w')\n"
+        "    sys.log.write('built')\n"
+        "    return torch.load('model.pth', weights_only=False)\n"
+    )
+    done = run(small, "shapes", "model.pth", "--model", "net.py:make", "--input-shape", "1,3,8,8")
+    assert done.returncode == 0, done.stderr
+    assert (small / "log.txt").read_text() == "built"
+
+
+def test_a_program_that_runs_the_module_keeps_its_own_exit_code():
+    script = "import runpy, sys\ntry: runpy.run_module('nnconvert', run_name='__main__')\nfinally: sys.exit(7)"
+    assert subprocess.run([sys.executable, "-c", script, "--version"], capture_output=True).returncode == 7

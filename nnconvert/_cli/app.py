@@ -1,4 +1,4 @@
-"""The program's entry point, and the one place where an error becomes a message and an exit code."""
+"""The program, and the one place where an error becomes a message and an exit code."""
 
 import gc
 import os
@@ -25,8 +25,6 @@ from nnconvert._model.address import as_path
 
 # Each is a module here, with a function named `command`.
 COMMANDS = ("inspect", "export", "shapes", "copy", "merge", "diff", "scaling", "run", "profile", "build")
-# Nearly all that a command makes lives to its end, so the default of 700 only wastes time.
-_OBJECTS_BETWEEN_COLLECTIONS = 500_000
 # Once glibc has freed a block this large, it reuses smaller ones, where it would map and fault in each chunk anew.
 _REUSED_BYTES = 16 << 20
 
@@ -118,7 +116,6 @@ def main() -> None:
     sys.stdout, sys.stderr = (stream or Path(os.devnull).open("w") for stream in (sys.stdout, sys.stderr))  # noqa: SIM115
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     bytes(_REUSED_BYTES)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's idle threads would spin on the cores that ours need
     code = run(sys.argv[1:])
