@@ -6,7 +6,7 @@ import torch
 
 from nnconvert._errors import UnsupportedError
 from nnconvert._model.dtype import BY_NAME
-from nnconvert._model.storage import Bytes
+from nnconvert._model.storage import Bytes, FileStorage
 from nnconvert._model.tensor import Quantization, Tensor
 
 
@@ -33,7 +33,10 @@ def to_torch(tensor: Tensor) -> torch.Tensor:
     chunks = tensor.chunks()  # which refuses a huge one before its memory is taken
     values = torch.empty(tensor.shape, dtype=dtype)
     if tensor.numel:
-        rest = values.view(-1).view(torch.uint8).numpy().data
+        flat = values.view(-1).view(torch.uint8)
+        if isinstance(tensor.storage, FileStorage):  # whose size is no mere claim
+            flat.zero_()  # touching new memory costs more than filling it, and this does so on all cores
+        rest = flat.numpy().data
         for chunk in chunks:
             rest[: len(chunk)] = chunk
             rest = rest[len(chunk) :]
