@@ -9,6 +9,7 @@ import time
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -75,22 +76,26 @@ def table(rows: Sequence[Sequence[Cell]], align: str, shrink: int | None = None)
     A rich Table would take a second for 1,000 rows.
     """
     plain = list(map(_is_plain, rows))
-    sizes = [tuple(map(len if is_plain else cell_width, row)) for row, is_plain in zip(rows, plain, strict=True)]
-    widths = [max(column) for column in zip(*sizes, strict=True)]
+    sizes = {n: tuple(map(cell_width, rows[n])) for n, is_plain in enumerate(plain) if not is_plain}
+    plain_widths = [max(map(len, column)) for column in zip(*compress(rows, plain), strict=True)]
+    widths = [max(column) for column in zip(*sizes.values(), *filter(None, [plain_widths]), strict=True)]
     if shrink is not None and (excess := sum(widths) + 2 * (len(widths) - 1) - screen_width()) > 0:
         room = max(widths[shrink] - excess, _NARROWEST_COLUMN)
         return table([[_cut(c, room) if n == shrink else c for n, c in enumerate(row)] for row in rows], align)
     columns = enumerate(zip(widths, align, strict=False))
     template = "  ".join(f"{{{number}:{side}{width}}}" for number, (width, side) in columns if width)
     return [
-        template.format(*row).rstrip() if is_plain else _padded(row, row_sizes, widths, align)
-        for row, row_sizes, is_plain in zip(rows, sizes, plain, strict=True)
+        _padded(row, sizes[n], widths, align) if n in sizes else template.format(*row).rstrip()
+        for n, row in enumerate(rows)
     ]
 
 
 def _is_plain(row: Sequence[Any]) -> bool:
     """Whether it has no style, and each character takes one column."""
-    text = "\0" if Styled in map(type, row) else "".join(row)
+    try:
+        text = "".join(row)
+    except TypeError:
+        return False
     return text.isascii() and text.isprintable()
 
 

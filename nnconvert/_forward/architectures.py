@@ -46,8 +46,11 @@ class Architecture:
 
 def match_architecture(tensors: Mapping[str, Tensor]) -> Architecture | None:
     """Tensors cannot show strides or activations, so a match is a likely class, not a proven one."""
-    names = current_names([name for name in tensors if not name.endswith("num_batches_tracked")])
-    stored = {name: tensors[old].shape for old, name in names.items()}
+    names = [name for name in tensors if not name.endswith("num_batches_tracked")]
+    rows = list(_rows_with(len(names)))
+    if not rows:
+        return None
+    stored = {name: tensors[old].shape for old, name in current_names(names).items()}
 
     @cache
     def measured(anchor: str, heads: tuple[str, ...]) -> tuple[int, int] | None:
@@ -58,7 +61,7 @@ def match_architecture(tensors: Mapping[str, Tensor]) -> Architecture | None:
         return (signature(shapes, heads), shapes[anchor][0]) if shapes.get(anchor) else None
 
     found = []
-    for row in _rows_with(len(stored)):
+    for row in rows:
         checksum, size = measured(row.anchor, tuple(row.heads)) or (None, 0)
         if checksum == row.signature and size % (row.rows_per_class or 1) == 0:
             classes = {"num_classes": size // row.rows_per_class} if row.rows_per_class else {}
@@ -74,4 +77,5 @@ def signature(shapes: Mapping[str, Shape], heads: Collection[str]) -> int:
 
 def _rows_with(tensors: int) -> Iterator[Row]:
     """Only their lines are parsed."""
-    return (Row(*json.loads(line)) for line in TABLE.read_text("utf-8").splitlines() if line.startswith(f"[{tensors},"))
+    start = f"[{tensors},"
+    return (Row(*json.loads(line)) for line in TABLE.read_text("utf-8").splitlines() if line.startswith(start))

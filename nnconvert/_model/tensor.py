@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 Shape = tuple[int, ...]
 _LARGEST_SIZE = 1 << 63
+_IMPOSSIBLE = "a tensor has an impossible shape, stride or offset"
 
 
 class Quantization(NamedTuple):
@@ -46,21 +47,25 @@ class Tensor:
 
     def __post_init__(self) -> None:
         """Checks the view once, so that no read has to."""
-        shape, strides = self.shape, self.strides
-        _limits.RANK.check(len(shape))
-        for number in (self.offset, *shape, *(strides or ())):
-            if type(number) is not int or not 0 <= number < _LARGEST_SIZE:
-                raise damaged("a tensor has an impossible shape, stride or offset")
-        if strides is not None and len(strides) != len(shape):
-            raise damaged("a tensor has an impossible number of strides")
-        if strides is not None and _is_c_order(shape, strides):
-            strides = self.strides = None
-        if self.storage is None or 0 in shape:
+        shape, storage = self.shape, self.storage
+        if len(shape) > _limits.RANK.most:
+            _limits.RANK.check(len(shape))
+        span = 1
+        for size in shape:
+            if type(size) is not int or not 0 <= size < _LARGEST_SIZE:
+                raise damaged(_IMPOSSIBLE)
+            span *= size
+        if type(self.offset) is not int or not 0 <= self.offset < _LARGEST_SIZE:
+            raise damaged(_IMPOSSIBLE)
+        if self.strides is not None and _is_c_order(shape, self.strides):
+            self.strides = None
+        if storage is None or not span:
             return
-        end = self.offset + (math.prod(shape) if strides is None else self.span)
-        if end * self.dtype.itemsize > self.storage.nbytes * self.dtype.block:
+        if self.strides is not None:
+            span = self.span
+        if (self.offset + span) * self.dtype.itemsize > storage.nbytes * self.dtype.block:
             raise damaged(f"a {shape_text(shape)} tensor reaches past the end of its storage")
-        if strides is not None and self.nbytes >= _LARGEST_SIZE:
+        if self.strides is not None and self.nbytes >= _LARGEST_SIZE:
             raise damaged("a tensor has an impossible shape")
 
     def __repr__(self) -> str:
@@ -190,14 +195,23 @@ def c_strides(shape: Shape) -> Shape:
 
 def find_ties(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     """For each name whose tensor an earlier name holds too, that first name."""
+    if len({id(tensor.storage) for tensor in tensors.values()}) == len(tensors):
+        return {}
     first: dict[Hashable, str] = {}
     return {name: owner for name, tensor in tensors.items() if (owner := first.setdefault(tensor.place, name)) != name}
 
 
 def _is_c_order(shape: Shape, strides: Shape) -> bool:
-    step = 1
-    for axis in range(len(shape) - 1, -1, -1):
-        if strides[axis] != step and shape[axis] != 1:
-            return 0 in shape
+    """Refuses strides that no tensor has."""
+    axis, step, is_in_order = len(shape), 1, True
+    if len(strides) != axis:
+        raise damaged("a tensor has an impossible number of strides")
+    while axis:
+        axis -= 1
+        stride = strides[axis]
+        if type(stride) is not int or not 0 <= stride < _LARGEST_SIZE:
+            raise damaged(_IMPOSSIBLE)
+        if stride != step and shape[axis] != 1:
+            is_in_order = False
         step *= shape[axis]
-    return True
+    return is_in_order or not step

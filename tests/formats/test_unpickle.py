@@ -227,3 +227,17 @@ def test_many_tensors_of_any_rank_size_and_sharing_are_those_that_torch_saved(tm
     assert list(tensors) == list(saved)
     assert {tensor.device for tensor in tensors.values()} == {device}
     assert all(torch.equal(tensors[name].torch(), values) for name, values in saved.items())
+
+
+def test_a_tensor_may_be_rebuilt_from_the_very_arguments_of_an_earlier_one(tmp_path):
+    class Reduced:
+        def __reduce__(self):
+            return reduced
+
+    reduced = torch.arange(6).reshape(2, 3).t().__reduce_ex__(2)
+    saved = {f"t{n}": torch.full([2], n) for n in range(900)}
+    torch.save(saved | {"first": Reduced(), "again": Reduced()}, tmp_path / "m.pth")
+    tensors, loaded = open_checkpoint(tmp_path / "m.pth").tensors, torch.load(tmp_path / "m.pth")
+    assert list(tensors) == list(loaded)
+    assert all(torch.equal(tensors[name].torch(), values) for name, values in loaded.items())
+    assert tensors["again"].place == tensors["first"].place

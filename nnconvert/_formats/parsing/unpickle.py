@@ -19,11 +19,13 @@ from nnconvert._model.record import GlobalName, Record
 _U8, _U16, _U32, _U64, _I32, _F64 = map(Struct, ("<B", "<H", "<I", "<Q", "<i", ">d"))
 # Opcodes are charged to the budget in batches. These prices make it run out within a few seconds.
 _BATCH, _BATCH_COST, _SETUP_COST = 100, 50, 30
-_TENSOR_COST = 12
+_TENSOR_COST = 13
 _LARGE_BYTES = 4096
 _MANY_TENSORS_BYTES = 1 << 15  # below this, compiling their pattern costs more than it saves
 _LONGEST_MEMO_INDEX = 18
 _PUT_LONG, _SMALL_INT, _TEXT = b"rKX"
+# In the memo for the parts of a tensor that torch.save never refers to again. They would take a third of the memory.
+_NOT_KEPT = Record(GlobalName("", ""))
 _TEXT_BOOLEANS = {b"00": False, b"01": True}
 
 
@@ -45,6 +47,10 @@ class _StopError(Exception):
     pass
 
 
+class _NotKeptError(Exception):
+    pass
+
+
 class Unpickler:
     """Each opcode's handler takes the position after the opcode, and returns that of the next."""
 
@@ -56,6 +62,13 @@ class Unpickler:
     def load(self, position: int, persistent: Callable[[Any], Any] | None = None) -> tuple[Any, int]:
         """The value of the pickle at `position`, and where it ends. `persistent` resolves its persistent ids."""
         self.resolve = persistent or _no_persistent_ids
+        try:
+            return self.run(position)
+        except _NotKeptError:
+            self.by_opcode[ord("(")] = self.mark
+            return self.run(position)
+
+    def run(self, position: int) -> tuple[Any, int]:
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.memo: dict[int, Any] = {}  # not a list: the file chooses the indices
@@ -135,28 +148,28 @@ class Unpickler:
         return at
 
     def mark_or_tensor(self, match: Callable[[Any, int], Match[bytes] | None], at: int) -> int:
-        """Does what the opcodes of a tensor's arguments would, if those follow."""
+        """Does what the opcodes of a tensor's arguments and of the call on them would, if those follow."""
         found = match(self.data, at)
         if found is None:
             return self.mark(at)
-        tag, kind, key, p0, device, count, p1, offset, size, p2, stride, p3, grad, hooks, p4, p5 = found.groups()
-        i0, i1, i2, i3, i4, i5 = read_indices(b"".join((p0, p1, p2, p3, p4, p5)))
-        memo = self.memo
+        tag, kind, key, p0, device, count, p1, offset, size, p2, stride, p3, grad, hooks, p4, p5, p6 = found.groups()
+        i0, i1, i2, i3, i4, i5, i6 = read_indices(b"".join((p0, p1, p2, p3, p4, p5, p6)))
+        memo, stack, call = self.memo, self.stack, self.builder.call
         recall: Callable[[int], Any] = self.recall if self.built else memo.__getitem__
         tag, kind = recall(memo_index(tag)), recall(memo_index(kind))
-        key = memo[i0] = key[_U32.size :].decode()
+        key = memo[i0] = key[4:].decode()
         if device[0] == _TEXT:  # a GPU's name is spelt out each time
             device_index = _U32.unpack(device[-4:])[0]
             device = memo[device_index] = device[5:-5].decode()
         else:
             device = recall(memo_index(device))
-        identity = memo[i1] = (tag, kind, key, device, integers(count)[0])
-        storage = self.resolve(identity)
+        storage = self.resolve((tag, kind, key, device, integers(count)[0]))
+        memo[i1] = _NOT_KEPT
         size, stride = memo[i2], memo[i3] = integers(size), integers(stride)
-        hooks = memo[i4] = self.builder.call(recall(memo_index(hooks)), ())
-        arguments = memo[i5] = (storage, integers(offset)[0], size, stride, grad == b"\x88", hooks)
-        self.stack.append(arguments)
-        self.budget.spend(_TENSOR_COST)
+        hooks = call(recall(memo_index(hooks)), ())
+        memo[i4] = memo[i5] = _NOT_KEPT
+        stack[-1] = memo[i6] = call(stack[-1], (storage, integers(offset)[0], size, stride, grad == b"\x88", hooks))
+        self.budget.spent += _TENSOR_COST  # the end of the batch checks it
         return found.end()
 
     def take_from(self, first: int) -> list[Any]:
@@ -191,8 +204,11 @@ class Unpickler:
         return start, end
 
     def text(self, at: int) -> int:
-        start, end = self.span(_U32, at)
-        self.stack.append(self.data[start:end].decode("utf-8", "surrogatepass"))
+        """As `sized`, with fewer calls, since each tensor's name comes so."""
+        end: int = at + 4 + _U32.unpack_from(self.data, at)[0]
+        if end > len(self.data):
+            raise truncated("a pickle")
+        self.stack.append(self.data[at + 4 : end].decode("utf-8", "surrogatepass"))
         return end
 
     def sized(self, length: Struct, convert: Callable[[bytes], object], at: int) -> int:
@@ -267,7 +283,11 @@ class Unpickler:
 
     def recall(self, index: int) -> Any:
         value = self.memo[index]
-        return self.built.get(value, value) if type(value) is Record else value
+        if type(value) is not Record:
+            return value
+        if value is _NOT_KEPT:
+            raise _NotKeptError
+        return self.built.get(value, value)
 
     def get(self, index: int, end: int) -> int:
         self.stack.append(self.recall(index))

@@ -1,12 +1,10 @@
 """A zip's directory, with each member as a Storage. `zipfile` is slower, and rejects torch's CRCs of 0."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from io import BufferedReader
-from itertools import pairwise
-from operator import attrgetter
 from struct import Struct
+from typing import BinaryIO
 
 from nnconvert import _limits
 from nnconvert._errors import UnreadableError, blaming, damaged, truncated
@@ -18,6 +16,7 @@ LOCAL_MAGIC, _CENTRAL_MAGIC = b"PK\x03\x04", b"PK\x01\x02"
 _END_MAGIC, _END64_MAGIC, _LOCATOR_MAGIC = b"PK\x05\x06", b"PK\x06\x06", b"PK\x06\x07"
 _LOCAL = Struct("<4s22xHH")
 _CENTRAL = Struct("<4s4xHH4xIIIHHH8xI")
+_LOCAL_BYTES, _CENTRAL_BYTES = _LOCAL.size, _CENTRAL.size
 _END = Struct("<12xII2x")
 _END64 = Struct("<4s36xQQ")
 _LOCATOR = Struct("<8xQ4x")
@@ -27,6 +26,7 @@ _IN_ZIP64 = 0xFFFFFFFF
 _STORED, _DEFLATED = 0, 8
 _OTHER_METHODS = {9: "Deflate64", 12: "bzip2", 14: "LZMA", 93: "Zstandard", 95: "xz", 98: "PPMd"}
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
+_GARBLED = "its zip directory is garbled"
 
 
 @dataclass(slots=True)
@@ -43,15 +43,8 @@ class Member:
         return self.storage.source.read(self.storage.start, length)
 
 
-@dataclass(slots=True)
-class _Entry:
-    local_header: int
-    central_record: int
-    name: str
-    method: int
-    crc: int
-    size: int
-    stored_size: int
+# local_header, central_record, name, method, crc, size, stored_size. A plain tuple, since there may be a million.
+_Entry = tuple[int, int, str, int, int | None, int, int]
 
 
 @lru_cache(maxsize=1)  # several readers ask about one file in turn
@@ -64,44 +57,57 @@ def read_zip_range(source: Source, start: int, length: int) -> dict[str, Member]
     """The same for a zip that lies inside a larger file."""
     offset, size = _find_directory(source, start, length)
     _limits.HEADER_BYTES.check(size)
-    entries = list(_entries(source.read(start + offset, size), start, start + offset))
-    members = {}
+    directory_start = start + offset
+    entries = _entries(source.read(directory_start, size), start, directory_start)
+    in_file_order = sorted(entries)
     with BufferedReader(source.open(), 1024) as file:
-        for entry, end in _with_room(entries, start + offset):
-            storage: FileStorage | DeflatedStorage
-            if source.is_remote and entry.method == _STORED and entry.size == entry.stored_size:
-                storage = _UnplacedStorage(source, entry, end)
-            else:
-                file.seek(entry.local_header)
-                storage = _storage(source, entry, _data_start(file.read(_LOCAL.size), entry, end))
-            members[entry.name] = Member(storage, entry.local_header, entry.central_record)
+        members = _members(source, file, in_file_order, directory_start)
     if len(members) < len(entries):
         raise damaged("the zip holds two members of one name")
-    return {entry.name: members[entry.name] for entry in entries}
+    return members if in_file_order == entries else {name: members[name] for _, _, name, *_ in entries}
 
 
-def _data_start(header: bytes, entry: _Entry, end: int) -> int:
+def _members(source: Source, file: BinaryIO, entries: list[_Entry], directory_start: int) -> dict[str, Member]:
+    """Each of the entries, which come in the file's order, must end before the next begins."""
+    members = {}
+    starts = [entry[0] for entry in entries]
+    for entry, end in zip(entries, [*starts[1:], directory_start], strict=False):
+        local_header, central_record, name, method, crc, size, stored_size = entry
+        if not local_header + _LOCAL_BYTES + stored_size <= end <= directory_start:
+            raise _misplaced(name)
+        storage: FileStorage | DeflatedStorage
+        is_plain = method == _STORED and size == stored_size
+        if is_plain and source.is_remote:
+            storage = _UnplacedStorage(source, size, crc, name, local_header, end - size)
+        else:
+            file.seek(local_header)
+            start = _data_start(file.read(_LOCAL_BYTES), name, local_header, end - stored_size)
+            storage = FileStorage(source, start, size, crc) if is_plain else _compressed(source, entry, start)
+        members[name] = Member(storage, local_header, central_record)
+    return members
+
+
+def _data_start(header: bytes, name: str, local_header: int, latest: int) -> int:
     """Only a member's own header tells how much padding follows it."""
     magic, name_length, extra_length = _LOCAL.unpack(header)
-    start: int = entry.local_header + _LOCAL.size + name_length + extra_length
-    if magic != LOCAL_MAGIC or start + entry.stored_size > end:
-        raise _misplaced(entry)
+    start: int = local_header + _LOCAL_BYTES + name_length + extra_length
+    if magic != LOCAL_MAGIC or start > latest:
+        raise _misplaced(name)
     return start
 
 
 class _UnplacedStorage(FileStorage):
     """A member whose header is read with its data, since reading all headers would take a request a tensor."""
 
-    def __init__(self, source: Source, entry: _Entry, end: int) -> None:
-        if entry.local_header + _LOCAL.size + entry.size > end:
-            raise _misplaced(entry)
-        self.source, self.nbytes, self.crc, self._is_checked = source, entry.size, entry.crc or None, False
-        self._entry, self._end = entry, end
+    def __init__(self, source: Source, nbytes: int, crc: int | None, name: str, local_header: int, latest: int) -> None:
+        self.source, self.nbytes, self.crc, self._is_checked = source, nbytes, crc, False
+        self._name, self._local_header, self._latest = name, local_header, latest
 
     @cached_property
     def start(self) -> int:  # type: ignore[override]
         with blaming(self.source.shown_as):
-            return _data_start(self.source.read(self._entry.local_header, _LOCAL.size), self._entry, self._end)
+            header = self.source.read(self._local_header, _LOCAL_BYTES)
+            return _data_start(header, self._name, self._local_header, self._latest)
 
 
 def _find_directory(source: Source, start: int, length: int) -> tuple[int, int]:
@@ -130,27 +136,31 @@ def _moved_directory() -> UnreadableError:
     )
 
 
-def _entries(directory: bytes, zip_start: int, directory_start: int) -> Iterator[_Entry]:
-    at = 0
-    while at < len(directory):
-        if not directory.startswith(_CENTRAL_MAGIC, at) or at + _CENTRAL.size > len(directory):
-            raise damaged("its zip directory is garbled")
-        _, flags, method, crc, stored_size, size, name_length, extra_length, comment_length, offset = (
-            _CENTRAL.unpack_from(directory, at)
+def _entries(directory: bytes, zip_start: int, directory_start: int) -> list[_Entry]:
+    entries: list[_Entry] = []
+    at, end, unpack = 0, len(directory), _CENTRAL.unpack_from
+    while at < end:
+        name_start = at + _CENTRAL_BYTES
+        if name_start > end:
+            raise damaged(_GARBLED)
+        magic, flags, method, crc, stored_size, size, name_length, extra_length, comment_length, offset = unpack(
+            directory, at
         )
-        extra = at + _CENTRAL.size + name_length
-        name = directory[at + _CENTRAL.size : extra].decode(
-            "utf-8", "replace" if flags & _UTF8_NAME else "surrogateescape"
-        )
+        if magic != _CENTRAL_MAGIC:
+            raise damaged(_GARBLED)
         if flags & _ENCRYPTED:
             raise UnreadableError("this zip is encrypted. Unpack it with its password first.")
-        if _IN_ZIP64 in (size, stored_size, offset):
+        extra = name_start + name_length
+        name = directory[name_start:extra].decode("utf-8", "replace" if flags & _UTF8_NAME else "surrogateescape")
+        if extra_length and _IN_ZIP64 in (size, stored_size, offset):
             size, stored_size, offset = _widened((size, stored_size, offset), directory[extra : extra + extra_length])
-        if not name.endswith("/"):
-            yield _Entry(
-                zip_start + offset, directory_start + at, name.replace("\\", "/"), method, crc, size, stored_size
+        if name[-1:] != "/":
+            crc = crc or None  # torch can be told to write 0, for "not computed"
+            entries.append(
+                (zip_start + offset, directory_start + at, name.replace("\\", "/"), method, crc, size, stored_size)
             )
         at = extra + extra_length + comment_length
+    return entries
 
 
 def _widened(numbers: tuple[int, ...], extra: bytes) -> list[int]:
@@ -164,27 +174,15 @@ def _widened(numbers: tuple[int, ...], extra: bytes) -> list[int]:
     return list(numbers)
 
 
-def _with_room(entries: list[_Entry], directory_start: int) -> Iterator[tuple[_Entry, int]]:
-    """Each entry, in the file's order, with the position that it must end by."""
-    directory = _Entry(directory_start, 0, "", 0, 0, 0, 0)
-    for entry, following in pairwise([*sorted(entries, key=attrgetter("local_header")), directory]):
-        end = min(following.local_header, directory_start)
-        if entry.local_header + _LOCAL.size > end:
-            raise _misplaced(entry)
-        yield entry, end
+def _misplaced(name: str) -> UnreadableError:
+    return damaged(f"the zip member {name} is out of place or overlaps another")
 
 
-def _misplaced(entry: _Entry) -> UnreadableError:
-    return damaged(f"the zip member {entry.name} is out of place or overlaps another")
-
-
-def _storage(source: Source, entry: _Entry, start: int) -> FileStorage | DeflatedStorage:
-    crc = entry.crc or None  # torch can be told to write 0, for "not computed"
-    if entry.method == _DEFLATED:
-        return DeflatedStorage(source, start, entry.stored_size, entry.size, crc)
-    if entry.method != _STORED:
-        method = _OTHER_METHODS.get(entry.method, f"method {entry.method}")
-        raise UnreadableError(f"the zip member {entry.name} is compressed with {method}. Unzip the file first.")
-    if entry.size != entry.stored_size:
-        raise damaged(f"the zip member {entry.name} declares {entry.size:,} bytes and holds {entry.stored_size:,}")
-    return FileStorage(source, start, entry.size, crc)
+def _compressed(source: Source, entry: _Entry, start: int) -> DeflatedStorage:
+    _, _, name, method, crc, size, stored_size = entry
+    if method == _STORED:
+        raise damaged(f"the zip member {name} declares {size:,} bytes and holds {stored_size:,}")
+    if method != _DEFLATED:
+        method_name = _OTHER_METHODS.get(method, f"method {method}")
+        raise UnreadableError(f"the zip member {name} is compressed with {method_name}. Unzip the file first.")
+    return DeflatedStorage(source, start, stored_size, size, crc)

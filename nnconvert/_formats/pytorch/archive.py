@@ -71,12 +71,13 @@ class Archive:
         return Stream(self.objects, self.read(f"{name}.pkl")).load(partial(self.resolve, f"{name}/"))
 
     def resolve(self, folder: str, identity: tuple[Any, ...]) -> Tensor:
-        _, kind, key, device, count, *_ = identity
-        if type(count) is not int or not isinstance(key, str) or not isinstance(device, str):
+        _, kind, key, device, count = identity[:5]
+        if type(count) is not int or type(key) is not str or type(device) is not str:
             raise TypeError("a storage has a key, a device and a length")
         dtype = storage_dtype(kind)
-        storage = self._storage(folder + key, count * dtype.itemsize)
-        if storage.nbytes // dtype.itemsize > count:
+        itemsize = dtype.itemsize
+        storage = self._storage(folder + key, count * itemsize)
+        if storage.nbytes // itemsize > count:
             raise damaged(f"the storage {folder}{key} is larger than the {count:,} elements that its tensors declare")
         return Tensor(dtype, (count,), storage, 0, None, device, None, self.is_big_endian)
 

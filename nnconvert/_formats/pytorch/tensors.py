@@ -28,9 +28,10 @@ _PLACEHOLDER_BYTES = {"bits16": 2, "bcomplex32": 4} | dict.fromkeys(
 
 
 def storage_dtype(kind: GlobalName) -> DType:
-    if kind.name not in _STORAGE_TYPES:
+    dtype = _STORAGE_TYPES.get(kind.name)
+    if dtype is None:
         raise UnsupportedError(f"it holds a {kind}, a kind of storage that nnconvert does not know.")
-    return _STORAGE_TYPES[kind.name]
+    return dtype
 
 
 def named_dtype(dtype: GlobalName) -> DType:
