@@ -21,9 +21,9 @@ _FAMILIES = (
     Family("pytorch_lora_weights", "pytorch_lora_weights"),
     Family("open_clip_model", "open_clip_pytorch_model"),
 )
-_INDEX_ENDING = re.compile(r"\.index(\.[^.]+)?\.json$", re.IGNORECASE)
+_INDEX_ENDING = r"(?i)\.index(\.[^.]+)?\.json$"
 # Old releases of diffusers put the variant between the extension and `.index`.
-_NAME = re.compile(r"(\w+)(?:\.([\w-]+))?\.(safetensors|bin)(?:(?:\.([\w-]+))?\.index(?:\.([\w-]+))?\.json)?")
+_NAME = r"(\w+)(?:\.([\w-]+))?\.(safetensors|bin)(?:(?:\.([\w-]+))?\.index(?:\.([\w-]+))?\.json)?"
 
 
 class HubName(NamedTuple):
@@ -47,7 +47,7 @@ class HubName(NamedTuple):
 
 def hub_name(name: str) -> HubName | None:
     """What the name of a weight file or of its index says; None if no library looks for it."""
-    parts = _NAME.fullmatch(name)
+    parts = re.fullmatch(_NAME, name)
     if not parts or "-of-" in name:
         return None
     stem, extension, variant = parts[1].lower(), parts[3], parts[2] or parts[4] or parts[5]
@@ -56,14 +56,14 @@ def hub_name(name: str) -> HubName | None:
 
 
 def is_index(name: str) -> bool:
-    return _INDEX_ENDING.search(name) is not None
+    return re.search(_INDEX_ENDING, name) is not None
 
 
 def without_index(name: str) -> str:
     """The name that the weights of an index would have in one file. Any other name is left as it is."""
     path = PurePosixPath(name)
     known = hub_name(path.name) if is_index(name) else None
-    return str(path.with_name(known.file)) if known else _INDEX_ENDING.sub("", name)
+    return str(path.with_name(known.file)) if known else re.sub(_INDEX_ENDING, "", name)
 
 
 def index_name(name: str) -> str:

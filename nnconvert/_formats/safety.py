@@ -8,7 +8,6 @@ from pathlib import Path
 from nnconvert import _limits
 from nnconvert._errors import NnconvertError
 from nnconvert._formats.detect import read_contents
-from nnconvert._formats.folders import model_files
 from nnconvert._formats.table import FORMATS
 from nnconvert._model.address import source_of
 from nnconvert._model.checkpoint import Contents
@@ -106,6 +105,7 @@ def _file_risks(file: Source) -> list[Risk]:
 
 
 def _other_file_risks(file: Source) -> list[Risk]:
+    from nnconvert._formats.folders import model_files
     from nnconvert._formats.parsing.pickle_scan import has_pickle_name, is_too_far, scan, starts_like_pickle
 
     is_model = file.name.lower().endswith(_MAY_HOLD_CODE) and model_files([file.shown_as])

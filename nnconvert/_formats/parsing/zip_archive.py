@@ -60,7 +60,7 @@ def read_zip_range(source: Source, start: int, length: int) -> dict[str, Member]
     directory_start = start + offset
     entries = _entries(source.read(directory_start, size), start, directory_start)
     in_file_order = sorted(entries)
-    with BufferedReader(source.open(), 1024) as file:
+    with BufferedReader(source.open(), 4096) as file:
         members = _members(source, file, in_file_order, directory_start)
     if len(members) < len(entries):
         raise damaged("the zip holds two members of one name")

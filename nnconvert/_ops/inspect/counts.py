@@ -17,7 +17,7 @@ _BUFFER_ENDINGS = (
 _MASK_ENDINGS = ("attn.bias", "attention.bias")  # a causal mask where it has four axes
 _PACKED_DTYPES = {"int32", "uint32", "uint8", "int8", "int16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2"}
 # What a quantized layer stores beside its values, in place of `weight` in the name.
-_QUANTIZER_STATE = re.compile(
+_QUANTIZER_STATE = (
     r"(?:^|\.)(?:qzeros|scales|biases|g_idx|SCB|weight_format|input_scale|scale_(?:weight|input)|"
     r"weight_(?:scale|scale_inv|scale_2|global_scale|zero_point|shape|g_idx)|"
     r"weight\.(?:absmax|quant_map|nested_\w+|quant_state\.\w+))$|_scales$"
@@ -84,7 +84,7 @@ def _stored_twice(tensors: Tensors, ties: Mapping[str, str], config: dict[str, A
 def _quantizer_state(tensors: Tensors) -> list[str]:
     """The scales and the like of each layer that holds integers or float8."""
     quantized = {name.rpartition(".")[0] for name, tensor in tensors.items() if tensor.dtype.name in _PACKED_DTYPES}
-    found = ((name, _QUANTIZER_STATE.search(name)) for name in tensors)
+    found = ((name, re.search(_QUANTIZER_STATE, name)) for name in tensors)
     return [
         name
         for name, end in found
