@@ -4,7 +4,6 @@ import codecs
 from collections.abc import Callable, Iterable
 from functools import partial
 from mmap import mmap
-from re import Match
 from struct import Struct
 from struct import error as struct_error
 from typing import Any, Protocol
@@ -104,7 +103,9 @@ class Unpickler:
             partial(partial, handler) for handler in (self.number, self.sized, self.line, self.blob, self.constant)
         )
         marked = partial(partial, self.marked)
-        mark = self.mark if len(self.data) < _MANY_TENSORS_BYTES else partial(self.mark_or_tensor, pattern().match)
+        mark = self.mark
+        if len(self.data) >= _MANY_TENSORS_BYTES:
+            mark, self.match_tensor = self.mark_or_tensor, pattern().match
         by_opcode: dict[str, Callable[[int], int]] = {
             "\x80": lambda at: at + 1,  # PROTO
             "\x95": lambda at: at + 8,  # FRAME
@@ -147,9 +148,9 @@ class Unpickler:
         self.marks.append(len(self.stack))
         return at
 
-    def mark_or_tensor(self, match: Callable[[Any, int], Match[bytes] | None], at: int) -> int:
+    def mark_or_tensor(self, at: int) -> int:
         """Does what the opcodes of a tensor's arguments and of the call on them would, if those follow."""
-        found = match(self.data, at)
+        found = self.match_tensor(self.data, at)
         if found is None:
             return self.mark(at)
         tag, kind, key, p0, device, count, p1, offset, size, p2, stride, p3, grad, hooks, p4, p5, p6 = found.groups()
