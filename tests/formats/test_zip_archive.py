@@ -89,3 +89,9 @@ def test_views_of_a_deflated_member_inflate_it_about_twice(tmp_path, monkeypatch
         assert b"".join(storage.chunks(start, 50_035)) == data[start : start + 50_035]
     assert sum(asked) <= 2 * len(data) + CHUNK_BYTES
     assert b"".join(storage.chunks(100, 2_400_000)) == data[100:2_400_100]
+
+
+def test_the_member_that_lies_past_the_directory_is_the_one_named(tmp_path):
+    path = write_zip(tmp_path / "z", {"moved": b"1", "sound": b"2"})
+    with pytest.raises(UnreadableError, match="member moved is out of place"):
+        read_all(patched(path, "moved", OFFSET, 1 << 30))

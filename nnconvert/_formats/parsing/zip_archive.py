@@ -69,11 +69,13 @@ def read_zip_range(source: Source, start: int, length: int) -> dict[str, Member]
 
 def _members(source: Source, file: BinaryIO, entries: list[_Entry], directory_start: int) -> dict[str, Member]:
     """Each of the entries, which come in the file's order, must end before the next begins."""
+    if entries and entries[-1][0] > directory_start:
+        raise _misplaced(entries[-1][2])
     members = {}
     starts = [entry[0] for entry in entries]
     for entry, end in zip(entries, [*starts[1:], directory_start], strict=False):
         local_header, central_record, name, method, crc, size, stored_size = entry
-        if not local_header + _LOCAL_BYTES + stored_size <= end <= directory_start:
+        if local_header + _LOCAL_BYTES + stored_size > end:
             raise _misplaced(name)
         storage: FileStorage | DeflatedStorage
         is_plain = method == _STORED and size == stored_size
