@@ -39,7 +39,7 @@ def _beside_the_weights(checkpoint: "Checkpoint") -> Iterator[tuple[str, object]
     """What branches off on the way from the top of the file to the weights, and what lies among them."""
     path, goal = "", checkpoint.key or ""
     if not (goal or checkpoint.others) and {*map(type, members(checkpoint.contents.root).values())} == {Tensor}:
-        return
+        return  # nothing lies beside them, and naming each would be wasted
     entries = _entries(path, checkpoint.contents.root)
     while path != goal:
         onward = next((key for key in entries if key != path and f"{goal}.".startswith(f"{key}.")), None)

@@ -48,8 +48,7 @@ class Tensor:
     def __post_init__(self) -> None:
         """Checks the view once, so that no read has to."""
         shape, storage = self.shape, self.storage
-        if len(shape) > _limits.RANK.most:
-            _limits.RANK.check(len(shape))
+        _limits.RANK.check(len(shape))
         span = 1
         for size in shape:
             if type(size) is not int or not 0 <= size < _LARGEST_SIZE:
@@ -195,7 +194,7 @@ def c_strides(shape: Shape) -> Shape:
 
 def find_ties(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     """For each name whose tensor an earlier name holds too, that first name."""
-    if len({id(tensor.storage) for tensor in tensors.values()}) == len(tensors):
+    if len({id(tensor.storage) for tensor in tensors.values()}) == len(tensors):  # far cheaper than their places
         return {}
     first: dict[Hashable, str] = {}
     return {name: owner for name, tensor in tensors.items() if (owner := first.setdefault(tensor.place, name)) != name}

@@ -23,7 +23,7 @@ _LARGE_BYTES = 4096
 _MANY_TENSORS_BYTES = 1 << 15  # below this, compiling their pattern costs more than it saves
 _LONGEST_MEMO_INDEX = 18
 _PUT_LONG, _SMALL_INT, _TEXT = b"rKX"
-# In the memo for the parts of a tensor that torch.save never refers to again. They would take a third of the memory.
+# In the memo for the parts of a tensor that torch.save never refers to again. Keeping them slows a listing.
 _NOT_KEPT = Record(GlobalName("", ""))
 _TEXT_BOOLEANS = {b"00": False, b"01": True}
 
@@ -63,7 +63,7 @@ class Unpickler:
         self.resolve = persistent or _no_persistent_ids
         try:
             return self.run(position)
-        except _NotKeptError:
+        except _NotKeptError:  # the pickle refers to such a part after all, so read it again, opcode by opcode
             self.by_opcode[ord("(")] = self.mark
             return self.run(position)
 
@@ -158,7 +158,7 @@ class Unpickler:
         memo, stack, call = self.memo, self.stack, self.builder.call
         recall: Callable[[int], Any] = self.recall if self.built else memo.__getitem__
         tag, kind = recall(memo_index(tag)), recall(memo_index(kind))
-        key = memo[i0] = key[4:].decode()
+        key = memo[i0] = key[_U32.size :].decode()
         if device[0] == _TEXT:  # a GPU's name is spelt out each time
             device_index = _U32.unpack(device[-4:])[0]
             device = memo[device_index] = device[5:-5].decode()
@@ -170,7 +170,7 @@ class Unpickler:
         hooks = call(recall(memo_index(hooks)), ())
         memo[i4] = memo[i5] = _NOT_KEPT
         stack[-1] = memo[i6] = call(stack[-1], (storage, integers(offset)[0], size, stride, grad == b"\x88", hooks))
-        self.budget.spent += _TENSOR_COST  # the end of the batch checks it
+        self.budget.spend(_TENSOR_COST)
         return found.end()
 
     def take_from(self, first: int) -> list[Any]:
@@ -205,11 +205,8 @@ class Unpickler:
         return start, end
 
     def text(self, at: int) -> int:
-        """As `sized`, with fewer calls, since each tensor's name comes so."""
-        end: int = at + 4 + _U32.unpack_from(self.data, at)[0]
-        if end > len(self.data):
-            raise truncated("a pickle")
-        self.stack.append(self.data[at + 4 : end].decode("utf-8", "surrogatepass"))
+        start, end = self.span(_U32, at)
+        self.stack.append(self.data[start:end].decode("utf-8", "surrogatepass"))
         return end
 
     def sized(self, length: Struct, convert: Callable[[bytes], object], at: int) -> int:

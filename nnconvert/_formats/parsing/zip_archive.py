@@ -16,7 +16,6 @@ LOCAL_MAGIC, _CENTRAL_MAGIC = b"PK\x03\x04", b"PK\x01\x02"
 _END_MAGIC, _END64_MAGIC, _LOCATOR_MAGIC = b"PK\x05\x06", b"PK\x06\x06", b"PK\x06\x07"
 _LOCAL = Struct("<4s22xHH")
 _CENTRAL = Struct("<4s4xHH4xIIIHHH8xI")
-_LOCAL_BYTES, _CENTRAL_BYTES = _LOCAL.size, _CENTRAL.size
 _END = Struct("<12xII2x")
 _END64 = Struct("<4s36xQQ")
 _LOCATOR = Struct("<8xQ4x")
@@ -75,7 +74,7 @@ def _members(source: Source, file: BinaryIO, entries: list[_Entry], directory_st
     starts = [entry[0] for entry in entries]
     for entry, end in zip(entries, [*starts[1:], directory_start], strict=False):
         local_header, central_record, name, method, crc, size, stored_size = entry
-        if local_header + _LOCAL_BYTES + stored_size > end:
+        if local_header + _LOCAL.size + stored_size > end:
             raise _misplaced(name)
         storage: FileStorage | DeflatedStorage
         is_plain = method == _STORED and size == stored_size
@@ -83,7 +82,7 @@ def _members(source: Source, file: BinaryIO, entries: list[_Entry], directory_st
             storage = _UnplacedStorage(source, size, crc, name, local_header, end - size)
         else:
             file.seek(local_header)
-            start = _data_start(file.read(_LOCAL_BYTES), name, local_header, end - stored_size)
+            start = _data_start(file.read(_LOCAL.size), name, local_header, end - stored_size)
             storage = FileStorage(source, start, size, crc) if is_plain else _compressed(source, entry, start)
         members[name] = Member(storage, local_header, central_record)
     return members
@@ -92,7 +91,7 @@ def _members(source: Source, file: BinaryIO, entries: list[_Entry], directory_st
 def _data_start(header: bytes, name: str, local_header: int, latest: int) -> int:
     """Only a member's own header tells how much padding follows it."""
     magic, name_length, extra_length = _LOCAL.unpack(header)
-    start: int = local_header + _LOCAL_BYTES + name_length + extra_length
+    start: int = local_header + _LOCAL.size + name_length + extra_length
     if magic != LOCAL_MAGIC or start > latest:
         raise _misplaced(name)
     return start
@@ -108,7 +107,7 @@ class _UnplacedStorage(FileStorage):
     @cached_property
     def start(self) -> int:  # type: ignore[override]
         with blaming(self.source.shown_as):
-            header = self.source.read(self._local_header, _LOCAL_BYTES)
+            header = self.source.read(self._local_header, _LOCAL.size)
             return _data_start(header, self._name, self._local_header, self._latest)
 
 
@@ -142,7 +141,7 @@ def _entries(directory: bytes, zip_start: int, directory_start: int) -> list[_En
     entries: list[_Entry] = []
     at, end, unpack = 0, len(directory), _CENTRAL.unpack_from
     while at < end:
-        name_start = at + _CENTRAL_BYTES
+        name_start = at + _CENTRAL.size
         if name_start > end:
             raise damaged(_GARBLED)
         magic, flags, method, crc, stored_size, size, name_length, extra_length, comment_length, offset = unpack(
@@ -156,7 +155,7 @@ def _entries(directory: bytes, zip_start: int, directory_start: int) -> list[_En
         name = directory[name_start:extra].decode("utf-8", "replace" if flags & _UTF8_NAME else "surrogateescape")
         if extra_length and _IN_ZIP64 in (size, stored_size, offset):
             size, stored_size, offset = _widened((size, stored_size, offset), directory[extra : extra + extra_length])
-        if name[-1:] != "/":
+        if not name.endswith("/"):
             crc = crc or None  # torch can be told to write 0, for "not computed"
             entries.append(
                 (zip_start + offset, directory_start + at, name.replace("\\", "/"), method, crc, size, stored_size)
